@@ -1,0 +1,1 @@
+"""Connections and messages over RDMA, shared memory and TCP."""

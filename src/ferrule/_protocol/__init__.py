@@ -1,0 +1,1 @@
+"""The rules of the wire, with no sockets, threads or clock."""

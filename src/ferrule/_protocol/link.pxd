@@ -1,0 +1,69 @@
+# The interface between the protocol and a transport: an ordered, reliable stream of bytes that
+# never blocks, and optionally a way to copy straight out of the peer's memory.
+#
+# Every call is made with the GIL and the channel's lock held, by whichever thread is driving.
+# A method may release the GIL for a long copy or a registration. These run on the main thread
+# too, so they must call no Python code: Ctrl-C could interrupt it halfway.
+# A peer that breaks the link's own rules is reported by raising ProtocolError.
+
+from libc.stdint cimport uint64_t
+from posix.uio cimport iovec
+
+cdef enum:
+    REFUSED = -2  # from fetch: this cannot be copied, so the peer has to stream it
+
+
+cdef class Link:
+    cdef readonly str name  # "tcp", "shm" or "rdma"
+    cdef readonly int fd  # what a sleeper polls; -1 once closed
+    # Why nothing more will arrive. Set only when peek has handed out all that did arrive.
+    cdef readonly str ended
+    cdef readonly str slow_path  # why large messages are not copied directly, for stats()
+    # Called, from the service thread, when something changed that `fd` will not show.
+    cdef public object on_change
+    cdef bint cheap_peek  # an empty peek makes no system call
+    cdef Py_ssize_t min_loan  # smaller pieces are streamed; 0 if the link does not lend
+    cdef Py_ssize_t max_loan
+
+    # Takes as many bytes as there is room for, and returns that count. What is taken arrives
+    # with no further call. A dead link takes nothing; `ended` reports that in due course.
+    cdef Py_ssize_t write(self, iovec* pieces, int count) except -1
+    # Points at the next received bytes and returns their count, which is 0 if there are none.
+    cdef Py_ssize_t peek(self, char** data) except -1
+    cdef int consume(self, Py_ssize_t count) except -1
+    # peek, copy and consume in one, which a link may do without the copy.
+    cdef Py_ssize_t read(self, char* into, Py_ssize_t room) except -1
+    # Does the link's own chores on each turn. Returns whether the peer is seen to be busy for us.
+    cdef bint work(self) except -1
+
+    # Prepares for sleep. Returns the poll events to wait for on `fd`, or 0 if there is already
+    # something to do: input, the end, a fetch that can advance, or room if `writing`.
+    # `fd` then stays ready until someone calls drain. It is called often, so it must be cheap
+    # when the link is armed already.
+    cdef int arm(self, bint writing) except -1
+    # Called after `fd` was seen ready, to clear the wake-up. It may have been cleared already.
+    cdef int drain(self) except -1
+
+    # Lets the peer fetch this memory, until reclaim. There is one loan at a time.
+    # Returns false if it cannot be lent, and then it is streamed.
+    cdef bint lend(self, char* data, Py_ssize_t size, uint64_t* key) except -1
+    # The loan's owner wants its memory back. The peer may still be fetching, which must not fail
+    # the link; what it gets is thrown away.
+    cdef int recall(self) except -1
+    cdef int reclaim(self) except -1
+    # Copies from the peer's loan. Returns how many more bytes have landed at the front of `into`,
+    # or REFUSED. The caller moves `into` and `address` on by that many and calls again, so the
+    # link may keep copies for the rest in flight.
+    cdef Py_ssize_t fetch(self, char* into, uint64_t address, uint64_t key,
+                          Py_ssize_t size) except -1
+    # On return nothing more lands, even if that means ending the link. Harmless when idle.
+    cdef int stop_fetch(self) except -1
+
+    # Whether the peer would still get all that was written if the link were closed now.
+    cdef bint delivered(self) except -1
+    # Called a few times in each `peer_timeout`, to notice an unreachable host.
+    cdef int check(self, double now) except -1
+    # Ends the link at once. On return no lent or fetched memory is touched. May be repeated.
+    cpdef close(self)
+    # In a forked child: closes descriptors, and does nothing that the peer or parent could see.
+    cpdef disown(self)

@@ -1,0 +1,62 @@
+"""What a link does unless its transport knows better. The interface is described in link.pxd."""
+
+from libc.string cimport memcpy
+
+
+cdef class Link:
+    def __cinit__(self):
+        self.fd = -1
+
+    cdef Py_ssize_t write(self, iovec* pieces, int count) except -1:
+        return 0
+
+    cdef Py_ssize_t peek(self, char** data) except -1:
+        return 0
+
+    cdef int consume(self, Py_ssize_t count) except -1:
+        return 0
+
+    cdef Py_ssize_t read(self, char* into, Py_ssize_t room) except -1:
+        cdef char* data
+        cdef Py_ssize_t count = min(self.peek(&data), room)
+        if count:
+            memcpy(into, data, count)
+            self.consume(count)
+        return count
+
+    cdef bint work(self) except -1:
+        return False
+
+    cdef int arm(self, bint writing) except -1:
+        return 0
+
+    cdef int drain(self) except -1:
+        return 0
+
+    cdef bint lend(self, char* data, Py_ssize_t size, uint64_t* key) except -1:
+        return False
+
+    cdef int recall(self) except -1:
+        return 0
+
+    cdef int reclaim(self) except -1:
+        return 0
+
+    cdef Py_ssize_t fetch(self, char* into, uint64_t address, uint64_t key,
+                          Py_ssize_t size) except -1:
+        return REFUSED
+
+    cdef int stop_fetch(self) except -1:
+        return 0
+
+    cdef bint delivered(self) except -1:
+        return True
+
+    cdef int check(self, double now) except -1:
+        return 0
+
+    cpdef close(self):
+        pass
+
+    cpdef disown(self):
+        self.close()

@@ -1,0 +1,1 @@
+"""The service thread, on which everything that happens once per connection runs."""

@@ -1,0 +1,147 @@
+"""What all listeners share, whatever they speak: requests that wait for the application.
+
+Methods that return a task are for any thread. The rest are for the service thread.
+"""
+
+import abc
+from typing import Generic, TypeVar
+
+from ferrule._address import Address
+from ferrule._errors import Closed, Error, fresh_copy
+from ferrule._runtime.queues import Queue
+from ferrule._runtime.reactor import Reactor, log
+from ferrule._runtime.tasks import Job, Task, outcome, submit
+
+C = TypeVar("C")  # what accepting gives
+
+
+class Caller(abc.ABC, Generic[C]):
+    """A request, from the moment it may be shown to the application until it is answered."""
+
+    max_accept_data: int
+    max_reject_data: int
+
+    def __init__(self, door: "Door[C]", peer_address: Address, private_data: bytes) -> None:
+        self.door = door
+        self.peer_address = peer_address
+        self.private_data = private_data
+        self._gone: BaseException | None = None
+
+    @abc.abstractmethod
+    async def send_accept(self, private_data: bytes) -> C:
+        """Runs in a job. If it raises or is closed midway, it frees everything."""
+
+    @abc.abstractmethod
+    def send_reject(self, private_data: bytes) -> None:
+        """Also frees everything."""
+
+    def accept(self, private_data: bytes) -> Task[C]:
+        door = self.door
+        job = Job(door.reactor, f"accepting {self.peer_address}", undo=door.discard)
+        return job.start(self.run_accept(private_data))
+
+    async def run_accept(self, private_data: bytes) -> C:
+        if not self._settle(Error(f"the request from {self.peer_address} was accepted already")):
+            assert self._gone is not None
+            raise fresh_copy(self._gone)
+        return await self.send_accept(private_data)
+
+    def reject(self, private_data: bytes = b"", why: BaseException | None = None) -> None:
+        """Does nothing if the request was answered or its caller has gone."""
+        if self._settle(why or Error(f"the request from {self.peer_address} was rejected")):
+            log.debug("%s: rejected", self.peer_address)
+            self.send_reject(private_data)
+
+    def withdraw(self, why: BaseException) -> None:
+        """The caller has gone, and the subclass has freed what it held."""
+        if self._settle(why) and self in self.door.requests.items:
+            self.door.requests.items.remove(self)
+            self.door.room_changed()
+
+    def _settle(self, later_error: BaseException) -> bool:
+        if self._gone is not None:
+            return False
+        self._gone = later_error
+        self.door.unanswered.discard(self)
+        return True
+
+
+class Door(abc.ABC, Generic[C]):
+    """A listener's side of the service thread. A subclass calls `announce` for each caller."""
+
+    def __init__(self, reactor: Reactor, address: Address, backlog: int) -> None:
+        self.reactor = reactor
+        self.address = address
+        self.backlog = backlog
+        self.closed = False
+        self.requests: Queue[Caller[C]] = Queue(reactor, self.room_changed)
+        self.unanswered: set[Caller[C]] = set()
+        self._unclaimed: list[C] = []  # accepted for a call that was cancelled too late
+        reactor.resources.add(self)
+
+    @abc.abstractmethod
+    def stop_listening(self) -> None: ...
+
+    @abc.abstractmethod
+    def discard(self, connection: C) -> None:
+        """Ends an accepted connection that nobody will take."""
+
+    def room_changed(self) -> None:
+        """`full` may have changed."""
+
+    def disown(self) -> None:
+        """Sockets that the reactor owns need nothing more."""
+
+    @property
+    def full(self) -> bool:
+        return len(self.requests.items) >= self.backlog
+
+    def announce(self, caller: Caller[C]) -> None:
+        if self.closed:
+            caller.reject()
+            return
+        log.debug("%s: waiting for the application at %s", caller.peer_address, self.address)
+        self.unanswered.add(caller)
+        self.requests.put(caller)
+        self.room_changed()
+
+    def next_request(self) -> Task[Caller[C]]:
+        return self.requests.get(f"waiting for a request at {self.address}")
+
+    def accept(self) -> Task[C]:
+        job = Job(self.reactor, f"waiting for a request at {self.address}", undo=self._keep)
+        return job.start(self._accept_next())
+
+    def close(self) -> Task[None]:
+        return submit(self.reactor, f"closing {self.address}", self.shutdown)
+
+    def shutdown(self, why: BaseException | None = None) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        self.reactor.resources.discard(self)
+        self.stop_listening()
+        why = why or Closed(f"the listener at {self.address} is closed")
+        for caller in list(self.unanswered):
+            caller.reject(why=why)
+        self.requests.items.clear()
+        self.requests.end(why)
+        while self._unclaimed:
+            self.discard(self._unclaimed.pop())
+
+    async def _accept_next(self) -> C:
+        while not self._unclaimed:
+            request = Task(self.reactor, "", undo=self.requests.put_back)
+            self.requests.add_taker(request)
+            caller = await outcome(request)
+            try:
+                return await caller.run_accept(b"")
+            except OSError as error:  # one caller's trouble is not the listener's
+                log.info("%s: %s", caller.peer_address, error)
+        return self._unclaimed.pop(0)
+
+    def _keep(self, connection: C) -> None:
+        if self.closed:
+            self.discard(connection)
+        else:
+            self._unclaimed.append(connection)

@@ -1,0 +1,257 @@
+"""The service thread: its descriptors, timers and queue of calls, and what fork and exit do.
+
+State machines written in Python run only here. So they need no locks, and Ctrl-C, which Python
+raises in the main thread, cannot interrupt one halfway. Nothing that runs here may block.
+"""
+
+import atexit
+import contextlib
+import functools
+import heapq
+import logging
+import os
+import select
+import signal
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from ferrule._errors import inherited_error
+from ferrule._protocol.operation import Callback, Operation
+from ferrule._runtime.calls import Calls
+
+log = logging.getLogger("ferrule")
+log.addHandler(logging.NullHandler())
+
+READABLE = select.EPOLLIN
+WRITABLE = select.EPOLLOUT
+EXIT_DEADLINE = 2.0
+
+
+class Resource(Protocol):
+    """Something open that has to be dealt with at exit and after a fork."""
+
+    def shutdown(self) -> Operation[Any] | None:
+        """At exit, on the service thread: closes, and returns what is worth a short wait."""
+
+    def disown(self) -> None:
+        """In a forked child: closes descriptors, and does nothing that others could see."""
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+ClosableT = TypeVar("ClosableT", bound=Closable)
+ServiceT = TypeVar("ServiceT")
+
+
+class Timer:
+    __slots__ = ("call", "when")
+
+    def __init__(self, when: float, call: Callable[[], object]) -> None:
+        self.when = when
+        self.call: Callable[[], object] | None = call
+
+    def __lt__(self, other: "Timer") -> bool:
+        return self.when < other.when
+
+    def cancel(self) -> None:
+        self.call = None
+
+
+class Reactor:
+    """`call_soon`, `deferred` and `check_owner` are for any thread; the rest are not."""
+
+    def __init__(self) -> None:
+        self.inherited = False
+        self.resources: set[Resource] = set()
+        self._services: dict[Callable[[Reactor], Any], Any] = {}
+        self._closables: weakref.WeakSet[Closable] = weakref.WeakSet()
+        self._timers: list[Timer] = []
+        self._prune_at = 64
+        self._watched: dict[int, Callable[[], object]] = {}
+        self._turn = threading.RLock()  # held by a fork, so that the child sees no half-done step
+        with contextlib.ExitStack() as undo:
+            self._epoll = undo.enter_context(select.epoll())
+            self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            undo.callback(os.close, self._bell)
+            self._calls = Calls(self._bell)
+            # Takes no lock, so finalizers may use it. Does nothing in a forked child.
+            self.call_soon = self._calls.add
+            self.watch(self._bell, READABLE, lambda: os.eventfd_read(self._bell))
+            self._thread = threading.Thread(target=self._run, name="ferrule", daemon=True)
+            self._thread.start()
+            undo.pop_all()
+
+    def check_owner(self) -> None:
+        if self.inherited:
+            raise inherited_error()
+
+    def deferred(self, call: Callable[[], object]) -> Callable[[], object]:
+        """A function that queues `call`, and runs no Python code to do so."""
+        return functools.partial(self.call_soon, call)
+
+    def call_later(self, delay: float, call: Callable[[], object]) -> Timer:
+        if len(self._timers) > self._prune_at:
+            self._timers[:] = sorted(timer for timer in self._timers if timer.call)
+            self._prune_at = 64 + 2 * len(self._timers)
+        timer = Timer(time.monotonic() + delay, call)
+        heapq.heappush(self._timers, timer)
+        return timer
+
+    def watch(self, fd: int, events: int, call: Callable[[], object]) -> None:
+        """Calls `call` while `fd` is ready, and now and then when it is not."""
+        (self._epoll.modify if fd in self._watched else self._epoll.register)(fd, events)
+        self._watched[fd] = call
+
+    def unwatch(self, fd: int) -> None:
+        """Must come before the descriptor is closed."""
+        if self._watched.pop(fd, None):
+            self._epoll.unregister(fd)
+
+    def own(self, closable: ClosableT) -> ClosableT:
+        """Has a forked child close this socket, so that it does not hide our death."""
+        self._closables.add(closable)
+        return closable
+
+    def service(self, make: Callable[["Reactor"], ServiceT]) -> ServiceT:
+        """The one object that `make` gives for this process, made on first need."""
+        if make not in self._services:
+            self._services[make] = make(self)
+        service: ServiceT = self._services[make]
+        return service
+
+    def _run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
+        while True:
+            self._calls.asleep = True
+            events = self._epoll.poll(0 if self._calls.queue else self._until_next_timer(), 64)
+            self._calls.asleep = False
+            with self._turn:
+                self._take_turn(events)
+
+    def _until_next_timer(self) -> float | None:
+        timers = self._timers
+        while timers and not timers[0].call:
+            heapq.heappop(timers)
+        return min(max(0.0, timers[0].when - time.monotonic()), 3600) if timers else None
+
+    def _take_turn(self, events: list[tuple[int, int]]) -> None:
+        for fd, _ in events:
+            if call := self._watched.get(fd):
+                _call_logged(call, ())
+        now = time.monotonic()
+        while self._timers and self._timers[0].when <= now:
+            if call := heapq.heappop(self._timers).call:
+                _call_logged(call, ())
+        for _ in range(len(self._calls.queue)):
+            _call_logged(*self._calls.queue.popleft())
+
+    def _shut_down(self) -> None:
+        ended = threading.Semaphore(0)
+        pending: list[Operation[Any]] = []
+
+        def close_all() -> None:
+            try:
+                for resource in list(self.resources):
+                    if operation := resource.shutdown():
+                        pending.append(operation)
+                        operation.add_waiter(Callback(ended.release))
+            finally:
+                pending.remove(start)
+                ended.release()
+
+        start: Operation[None] = Operation()
+        pending.append(start)
+        deadline = time.monotonic() + EXIT_DEADLINE
+        self.call_soon(close_all)
+        while not all(operation.finished for operation in pending[:]):
+            if not ended.acquire(timeout=max(0.0, deadline - time.monotonic())):
+                break
+
+    def _disown(self) -> None:
+        self.inherited = True
+        self._calls.bell = -1
+        for resource in list(self.resources):
+            resource.disown()
+        for closable in list(self._closables):
+            closable.close()
+        self._epoll.close()
+        os.close(self._bell)
+
+
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+_current: Reactor | None = None
+_starting = threading.RLock()
+_forking = threading.local()
+
+
+def _call_logged(function: Callable[..., object], args: tuple[Any, ...]) -> None:
+    try:
+        function(*args)
+    except Exception:
+        log.exception("internal error in %r", function)
+
+
+def get_reactor() -> Reactor:
+    """This process's reactor, which starts on first need."""
+    global _current
+    if _current is None:
+        with _starting:
+            if _current is None:
+                _current = Reactor()
+                _close_when_worker_ends()
+    return _current
+
+
+def _at_exit() -> None:
+    if _current is not None:
+        _current._shut_down()
+
+
+def _close_when_worker_ends() -> None:
+    """A child of `multiprocessing` leaves by os._exit, which skips atexit."""
+    util = sys.modules.get("multiprocessing.util")
+    if util is None or util.process.parent_process() is None:
+        return
+
+    def after_other_threads() -> None:
+        for thread in threading.enumerate():
+            if not thread.daemon and thread is not threading.current_thread():
+                thread.join()
+        _at_exit()
+
+    # Python waits for this thread, and this thread for the others, which may still be sending.
+    util.Finalize(None, _start_last_thread, (after_other_threads,), exitpriority=0)
+
+
+def _start_last_thread(target: Callable[[], None]) -> None:
+    with contextlib.suppress(RuntimeError):  # too late for threads, so atexit is running
+        threading.Thread(target=target, name="ferrule-exit", daemon=False).start()
+
+
+def _before_fork() -> None:
+    # With a limit, since the service thread may need a lock that another fork handler holds.
+    _forking.held = _current if _current and _current._turn.acquire(timeout=1) else None
+
+
+def _after_fork_in_parent() -> None:
+    if held := getattr(_forking, "held", None):
+        held._turn.release()
+
+
+def _after_fork_in_child() -> None:
+    global _current, _starting
+    parents, _current, _starting = _current, None, threading.RLock()
+    if parents is not None:
+        parents._disown()
+
+
+atexit.register(_at_exit)
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

@@ -1,0 +1,164 @@
+"""Resolving names, listening and dialing, without blocking the service thread."""
+
+import errno
+import os
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ferrule._address import Address
+from ferrule._errors import nobody_listening
+from ferrule._protocol.operation import Operation
+from ferrule._runtime.reactor import READABLE, Reactor, Timer, log
+from ferrule._runtime.tasks import outcome, writable
+
+_STREAM = socket.SOCK_STREAM | socket.SOCK_NONBLOCK | socket.SOCK_CLOEXEC
+_RETRY_DELAY = 0.05
+
+
+class Endpoint(NamedTuple):
+    """A resolved address, as the socket module takes it."""
+
+    family: int
+    sockaddr: tuple[Any, ...]
+
+
+def address_of(sockaddr: tuple[Any, ...], scheme: str | None = None) -> Address:
+    host = sockaddr[0]
+    if len(sockaddr) == 4 and sockaddr[3] and "%" not in host:
+        host = f"{host}%{sockaddr[3]}"
+    if host.startswith("::ffff:") and "." in host:
+        host = host.removeprefix("::ffff:")
+    return Address(host, sockaddr[1], scheme)
+
+
+async def resolve(address: Address) -> list[Endpoint]:
+    """In a job. IPv4 comes first, so that both sides read `localhost` alike."""
+
+    def look_up(flags: int) -> list[Endpoint]:
+        host = address.host.encode() if address.host.isascii() else address.host
+        found = socket.getaddrinfo(host, address.port, type=socket.SOCK_STREAM, flags=flags)
+        return sorted((Endpoint(row[0], row[4]) for row in found), key=lambda end: end.family)
+
+    def look_up_name() -> None:
+        try:
+            answer.succeed(look_up(0))
+        except (OSError, UnicodeError) as error:
+            code, reason = error.args if isinstance(error, OSError) else (0, error)
+            answer.fail(socket.gaierror(code, f"cannot resolve {address.host!r}: {reason}"))
+
+    try:
+        return look_up(socket.AI_NUMERICHOST)
+    except (OSError, UnicodeError):
+        answer: Operation[list[Endpoint]] = Operation()
+    threading.Thread(target=look_up_name, name="ferrule-resolve", daemon=True).start()
+    return await outcome(answer)
+
+
+def new_socket(reactor: Reactor, family: int) -> socket.socket:
+    return reactor.own(socket.socket(family, _STREAM))
+
+
+async def bind(reactor: Reactor, address: Address, backlog: int) -> socket.socket:
+    """In a job: a listening socket. An error keeps its errno."""
+    family, sockaddr = (await resolve(address))[0]
+    sock = new_socket(reactor, family)
+    try:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted sockets inherit it
+        sock.bind(sockaddr)
+        sock.listen(min(backlog, 65535))
+    except OSError as error:
+        sock.close()
+        raise OSError(error.errno, f"cannot listen on {address}: {error.strerror}") from None
+    return sock
+
+
+async def dial(reactor: Reactor, address: Address, source: Address | None = None) -> socket.socket:
+    """In a job: a socket connected to the first of the host's addresses that answers."""
+    sources = dict(await resolve(source)) if source else {}
+    failure = OSError(errno.EAFNOSUPPORT, f"source {source} is not of that address family")
+    for family, sockaddr in await resolve(address):
+        if source is None or family in sources:
+            try:
+                return await _dial_one(reactor, Endpoint(family, sockaddr), sources.get(family))
+            except OSError as error:
+                failure = OSError(error.errno, error.strerror)
+    if isinstance(failure, ConnectionRefusedError):
+        raise nobody_listening(address)
+    origin = f" from {source}" if source else ""
+    raise OSError(failure.errno, f"cannot connect to {address}{origin}: {failure.strerror}")
+
+
+async def _dial_one(
+    reactor: Reactor, target: Endpoint, source: tuple[Any, ...] | None
+) -> socket.socket:
+    sock = new_socket(reactor, target.family)
+    try:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if source:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind(source)
+        sock.connect_ex(target.sockaddr)
+        # Asking again gives the outcome of the attempt under way.
+        while (code := sock.connect_ex(target.sockaddr)) in (errno.EALREADY, errno.EINPROGRESS):
+            await writable(sock.fileno())
+        if code not in (0, errno.EISCONN):
+            raise OSError(code, os.strerror(code))
+        # Dialing a free local port can pick that same port as the source, and so succeed.
+        if sock.getsockname() == sock.getpeername():
+            raise OSError(errno.ECONNREFUSED, "connected to itself")
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+class Acceptor:
+    """Hands each caller of a listening socket to `on_caller`, while it is not paused.
+
+    When descriptors run out it calls `on_exhausted`, which may free one, and tries again later.
+    """
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        sock: socket.socket,
+        on_caller: Callable[[socket.socket, tuple[Any, ...]], object],
+        on_exhausted: Callable[[], object] = lambda: None,
+    ) -> None:
+        self._reactor, self._sock = reactor, sock
+        self._on_caller, self._on_exhausted = on_caller, on_exhausted
+        self._retry: Timer | None = None
+        self._watching = False
+        self.resume()
+
+    def resume(self) -> None:
+        if not self._watching and self._sock.fileno() >= 0:
+            self._reactor.watch(self._sock.fileno(), READABLE, self._accept)
+            self._watching = True
+
+    def pause(self) -> None:
+        self._reactor.unwatch(self._sock.fileno())
+        self._watching = False
+        if self._retry:
+            self._retry.cancel()
+
+    def close(self) -> None:
+        self.pause()
+        self._sock.close()
+
+    def _accept(self) -> None:
+        try:
+            sock, sockaddr = self._sock.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            return
+        except OSError as error:
+            log.warning("cannot accept a caller: %s", error)
+            self.pause()
+            self._retry = self._reactor.call_later(_RETRY_DELAY, self.resume)
+            self._on_exhausted()
+            return
+        sock.setblocking(False)
+        self._on_caller(self._reactor.own(sock), sockaddr)
