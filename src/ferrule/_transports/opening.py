@@ -1,0 +1,55 @@
+"""What opening a link gives, and the shape of a transport that a TCP meeting can move to."""
+
+from typing import NamedTuple, Protocol
+
+from ferrule._address import Address
+from ferrule._options import Options
+from ferrule._protocol.link import Link
+from ferrule._protocol.operation import Operation
+from ferrule._runtime.reactor import Reactor
+
+TOKEN_SIZE = 16
+
+
+class Opened(NamedTuple):
+    """A link that both sides have agreed on, and what each learnt of the other."""
+
+    link: Link
+    local_address: Address
+    peer_address: Address
+    private_data: bytes
+    peer_max_message_size: int
+    peer_max_buffered: int
+    passed_over: dict[str, str]
+
+
+class Meeting(NamedTuple):
+    """Two ends that have met over TCP. The tokens prove that a new link joins the same two."""
+
+    reactor: Reactor
+    options: Options
+    local_address: Address
+    peer_address: Address
+    client_token: bytes
+    server_token: bytes
+
+
+class Invitation(Protocol):
+    """The server's side of a move. It serves the client's `join` by itself."""
+
+    details: bytes  # tells the client where to come
+    link: Operation[Link]
+
+    def close(self) -> None:
+        """Stops waiting. A link that was made is the caller's to close."""
+
+
+class Upgrade(Protocol):
+    """A module with these functions, which run in jobs. An OSError says why it cannot be done."""
+
+    def obstacle(self, options: Options) -> str | None:
+        """What rules this transport out here, with the remedy, as far as is cheap to see."""
+
+    async def invite(self, meeting: Meeting) -> Invitation: ...
+
+    async def join(self, meeting: Meeting, details: bytes) -> Link: ...
