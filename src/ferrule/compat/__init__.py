@@ -1,0 +1,1 @@
+"""Protocols of other libraries, so that a Python process can take either end."""

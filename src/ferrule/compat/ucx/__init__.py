@@ -1,0 +1,1 @@
+"""UCX's connection managers and its TCP transport."""
