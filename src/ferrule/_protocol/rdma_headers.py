@@ -1,0 +1,172 @@
+"""What each protocol puts before the private data of the RDMA connection manager.
+
+InfiniBand and RoCE pad private data with zeros, so only a header can give its true length.
+"""
+
+import errno
+from typing import NamedTuple
+
+from ferrule._errors import PeerLost, ProtocolError, Rejected
+
+
+class Room(NamedTuple):
+    """How many bytes fit in each message."""
+
+    connect: int
+    accept: int
+    reject: int
+
+
+# InfiniBand's. iWARP carries more, but a program that relied on that would not run elsewhere.
+CONNECTION_ROOM = Room(56, 196, 148)
+SIDR_ROOM = Room(180, 136, 136)
+
+
+class Header:
+    """No header at all, as in a plain librdmacm program: the receiver sees the padding too."""
+
+    room = CONNECTION_ROOM  # for the payload
+
+    def pack(self, payload: bytes) -> bytes:
+        """For a request or an accept."""
+        return payload
+
+    def pack_reject(self, payload: bytes) -> bytes:
+        return self.pack(payload)
+
+    def pack_busy(self) -> bytes:
+        """For a request that finds the backlog full."""
+        return self.pack_reject(b"")
+
+    def unpack(self, raw: bytes, peer: object) -> bytes:
+        """Raises ProtocolError, or the failure that the header's status reports."""
+        return raw
+
+    def refusal(self, raw: bytes, peer: object) -> OSError:
+        """The error for a reject that came with these bytes."""
+        try:
+            return rejected(peer, self.unpack(raw, peer))
+        except ProtocolError as error:
+            return error
+
+
+class LibfabricHeader(Header):
+    """One byte of length."""
+
+    room = Room(55, 55, 55)
+
+    def pack(self, payload: bytes) -> bytes:
+        return bytes([len(payload)]) + payload
+
+    def unpack(self, raw: bytes, peer: object) -> bytes:
+        return payload_of(raw, 1, raw[0], peer) if raw else b""
+
+
+class UcxHeader(Header):
+    """One byte of length, and one of UCX's status codes."""
+
+    room = Room(54, 54, 54)
+    _REJECTED = -23 & 0xFF
+
+    def pack(self, payload: bytes) -> bytes:
+        return bytes([len(payload), 0]) + payload
+
+    def pack_reject(self, payload: bytes) -> bytes:
+        return bytes([len(payload), self._REJECTED]) + payload
+
+    def unpack(self, raw: bytes, peer: object) -> bytes:
+        if len(raw) < 2:
+            raise ProtocolError(f"{peer} sent no UCX header; is it a UCX program?")
+        payload = payload_of(raw, 2, raw[0], peer)
+        if raw[1] == self._REJECTED:
+            raise rejected(peer, payload)
+        if raw[1]:
+            status = int.from_bytes(raw[1:2], "big", signed=True)
+            raise PeerLost(f"{peer} gave up the connection with the UCX status {status}")
+        return payload
+
+    def refusal(self, raw: bytes, peer: object) -> OSError:
+        try:
+            return rejected(peer, self.unpack(raw, peer) if raw else b"")  # none before UCX 1.10
+        except OSError as error:
+            return error
+
+
+class Busy(ConnectionRefusedError):
+    """The listener's backlog is full, so it is worth asking again."""
+
+
+class FerruleHeader(Header):
+    """Magic (2), version and status (a nibble each), length (1), and two limits (6 each)."""
+
+    SIZE = 16
+    MAGIC = b"\xfe\x52"
+    VERSION = 1
+    room = Room(*(size - 16 for size in CONNECTION_ROOM))
+    _OK, _REJECTED, _BUSY = range(3)
+    _LARGEST_LIMIT = (1 << 48) - 1
+
+    def __init__(self, max_message_size: int, max_buffered: int) -> None:
+        self._limits = b"".join(
+            min(limit, self._LARGEST_LIMIT).to_bytes(6, "big")
+            for limit in (max_message_size, max_buffered)
+        )
+
+    @staticmethod
+    def limits(raw: bytes) -> tuple[int, int]:
+        """The peer's max_message_size and max_buffered, from bytes that `unpack` took."""
+        return int.from_bytes(raw[4:10], "big"), int.from_bytes(raw[10:16], "big")
+
+    def pack(self, payload: bytes) -> bytes:
+        return self._pack(self._OK, payload)
+
+    def pack_reject(self, payload: bytes) -> bytes:
+        return self._pack(self._REJECTED, payload)
+
+    def pack_busy(self) -> bytes:
+        return self._pack(self._BUSY, b"")
+
+    def unpack(self, raw: bytes, peer: object) -> bytes:
+        status, payload = self._unpack(raw, peer)
+        if status != self._OK or not self.limits(raw)[0]:
+            raise ProtocolError(f"{peer} sent a header that makes no sense: {raw[:16].hex()}")
+        return payload
+
+    def refusal(self, raw: bytes, peer: object) -> OSError:
+        if not any(raw):  # its kernel answered for it
+            return PeerLost(f"{peer} dropped the request: it has died, or is no ferrule listener")
+        try:
+            status, payload = self._unpack(raw, peer)
+        except ProtocolError as error:
+            return error
+        if status == self._BUSY:
+            return Busy(errno.ECONNREFUSED, f"the backlog of {peer} is full")
+        return rejected(peer, payload)
+
+    def _pack(self, status: int, payload: bytes) -> bytes:
+        fields = bytes([self.VERSION << 4 | status, len(payload)])
+        return self.MAGIC + fields + self._limits + payload
+
+    def _unpack(self, raw: bytes, peer: object) -> tuple[int, bytes]:
+        if len(raw) < self.SIZE or not raw.startswith(self.MAGIC):
+            raise ProtocolError(
+                f"{peer} does not speak ferrule's protocol; ferrule.compat talks to other programs"
+            )
+        if raw[2] >> 4 != self.VERSION:
+            raise ProtocolError(
+                f"{peer} speaks version {raw[2] >> 4} of ferrule's RDMA protocol and this side "
+                f"version {self.VERSION}; install the same release on both"
+            )
+        return raw[2] & 15, payload_of(raw, self.SIZE, raw[3], peer)
+
+
+def payload_of(raw: bytes, start: int, length: int, peer: object) -> bytes:
+    if start + length > len(raw):
+        raise ProtocolError(
+            f"{peer} claims {length} bytes of private data but {len(raw) - start} arrived"
+        )
+    return raw[start : start + length]
+
+
+def rejected(peer: object, payload: bytes) -> Rejected:
+    return Rejected(f"{peer} rejected the connection", payload)

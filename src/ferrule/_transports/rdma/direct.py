@@ -1,0 +1,62 @@
+"""rdma:// addresses, where the two sides meet through the RDMA connection manager."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from ferrule._address import Address
+from ferrule._options import Options
+from ferrule._protocol.link import Link
+from ferrule._protocol.rdma_headers import FerruleHeader
+from ferrule._runtime.listening import Door
+from ferrule._runtime.reactor import Reactor
+from ferrule._transports.opening import Opened
+from ferrule._transports.rdma import linking, starting
+from ferrule._transports.rdma.doors import RdmaDoor
+from ferrule._transports.rdma.endpoints import Endpoint
+
+C = TypeVar("C")
+
+
+async def dial(
+    reactor: Reactor,
+    address: Address,
+    source: Address | None,
+    private_data: bytes,
+    options: Options,
+    set_step: Callable[[str], None],
+) -> Opened:
+    async def open_one(endpoint: Endpoint) -> Opened:
+        return _opened(endpoint, await linking.connect(endpoint, private_data, options))
+
+    header = linking.header_for(options)
+    return await starting.dial(reactor, address, source, header, open_one, set_step)
+
+
+async def listen(
+    reactor: Reactor,
+    address: Address,
+    backlog: int,
+    options: Options,
+    finish: Callable[[Opened], C],
+    discard: Callable[[C], None],
+) -> Door[C]:
+    async def open_one(endpoint: Endpoint, private_data: bytes) -> C:
+        link = await linking.accept(endpoint, private_data, options)
+        with starting.closed_on_error(link):
+            return finish(_opened(endpoint, link))
+
+    passive = await starting.listen(reactor, address, linking.header_for(options), backlog)
+    return RdmaDoor(passive, backlog, open_one, discard)
+
+
+def _opened(endpoint: Endpoint, link: Link) -> Opened:
+    max_message_size, max_buffered = FerruleHeader.limits(endpoint.raw_private_data)
+    return Opened(
+        link,
+        endpoint.local_address,
+        endpoint.peer_address,
+        endpoint.private_data,
+        max_message_size,
+        max_buffered,
+        passed_over={},
+    )

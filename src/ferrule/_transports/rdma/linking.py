@@ -1,0 +1,103 @@
+"""Makes a link out of an endpoint: the queue pair, the slots, and the greetings."""
+
+import mmap
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ferrule._errors import PeerLost
+from ferrule._options import Options
+from ferrule._protocol.operation import Operation
+from ferrule._protocol.rdma_headers import FerruleHeader
+from ferrule._runtime.reactor import READABLE
+from ferrule._runtime.tasks import Pause
+from ferrule._transports.rdma import cm, sysfs, verbs
+from ferrule._transports.rdma.endpoints import Endpoint
+from ferrule._transports.rdma.link import SEND_DEPTH, RdmaLink
+
+PARAMETERS = cm.Parameters(
+    responder_resources=16, initiator_depth=16, flow_control=1, retry_count=7, rnr_retry_count=7
+)
+
+
+class Slots(NamedTuple):
+    receive: int
+    send: int
+    size: int
+
+    @property
+    def memory(self) -> int:
+        return (self.receive + self.send) * self.size
+
+
+AMPLE = Slots(32, 16, 4096)
+FRUGAL = Slots(16, 8, 1024)  # about 300 connections fit in the usual limit of 8 MiB
+
+
+def header_for(options: Options) -> FerruleHeader:
+    return FerruleHeader(options.max_message_size, options.max_buffered)
+
+
+async def connect(
+    endpoint: Endpoint,
+    private_data: bytes,
+    options: Options,
+    check_answer: Callable[[bytes], None] = lambda answer: None,
+) -> RdmaLink:
+    """From then on, closing the link closes the endpoint."""
+    link = _prepare(endpoint, options, client=True)
+    check_answer(await endpoint.connect(private_data, PARAMETERS))
+    endpoint.confirm()
+    await _greet(endpoint, link, options.handshake_timeout)
+    return link
+
+
+async def accept(endpoint: Endpoint, private_data: bytes, options: Options) -> RdmaLink:
+    link = _prepare(endpoint, options, client=False)
+    await endpoint.accept(private_data, PARAMETERS, options.handshake_timeout)
+    await _greet(endpoint, link, options.handshake_timeout)
+    return link
+
+
+def _prepare(endpoint: Endpoint, options: Options, *, client: bool) -> RdmaLink:
+    limit = verbs.locked_memory_limit()
+    slots = AMPLE if verbs.registered_bytes() + AMPLE.memory <= limit // 16 else FRUGAL
+    domain = endpoint.hold(verbs.Domain(endpoint.device))
+    # Probes read these slots, which hold nothing that the peer has not sent or been sent.
+    access = verbs.LOCAL_WRITE | verbs.REMOTE_READ
+    if endpoint.device.iwarp:
+        access |= verbs.REMOTE_WRITE
+    memory = endpoint.hold(verbs.Memory(domain, mmap.mmap(-1, slots.memory), access))
+    pair = endpoint.attach(endpoint.hold(verbs.QueuePair(domain, SEND_DEPTH, slots.receive)))
+    # Software devices drop packets when much is asked for at once.
+    read_size = 128 << 10 if sysfs.is_software(endpoint.device.name) else 2 << 20
+    return RdmaLink(
+        pair,
+        memory,
+        endpoint.reactor.deferred(endpoint.close),
+        client=client,
+        slots=slots.receive,
+        slot_size=slots.size,
+        read_size=min(read_size, endpoint.max_transfer),
+        max_loan=min(limit // 8, 64 << 20),
+        peer_timeout=options.peer_timeout,
+    )
+
+
+async def _greet(endpoint: Endpoint, link: RdmaLink, timeout: float) -> None:
+    ended: Operation[None] = Operation()
+
+    def on_end() -> None:
+        assert endpoint.machine.cause is not None
+        link.end(endpoint.machine.cause.value)
+        ended.succeed(None)
+
+    endpoint.when_ended(on_end)
+    deadline = time.monotonic() + timeout
+    link.greet()
+    while link.await_greeting():
+        if (left := deadline - time.monotonic()) <= 0:
+            raise PeerLost(f"{endpoint.peer_address} did not greet within {timeout:g} s")
+        await Pause(link.fd, READABLE, ended, left)
+    if not link.greeted:
+        raise PeerLost(f"lost {endpoint.peer_address} before its greeting: {link.ended}")

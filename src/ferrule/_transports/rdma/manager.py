@@ -1,0 +1,133 @@
+"""The process's connection manager: one event channel, the ids on it, and the open devices.
+
+Get it with `reactor.service(Manager)`. Everything here is for the service thread.
+"""
+
+import errno
+import weakref
+from typing import Protocol
+
+from ferrule._errors import TransportUnavailable
+from ferrule._protocol.rdmacm import Cause, Event, PortSpace
+from ferrule._runtime.reactor import READABLE, Reactor, Timer, log
+from ferrule._transports.rdma import cm, sysfs
+from ferrule._transports.rdma.verbs import Device
+
+DEVICE_CHECK_INTERVAL = 2.0
+
+
+class Owner(Protocol):
+    """Whoever holds an id."""
+
+    device_name: str | None
+
+    def handle(self, event: Event, report: cm.Report) -> None: ...
+
+    def end(self, cause: Cause) -> None: ...
+
+    def close(self) -> None: ...
+
+    def disown(self) -> None: ...
+
+
+class Manager:
+    """The channel is open only while there are ids on it."""
+
+    def __init__(self, reactor: Reactor) -> None:
+        self.reactor = reactor
+        self.owners: dict[int, Owner] = {}
+        self._channel: cm.EventChannel | None = None
+        self._devices: weakref.WeakValueDictionary[str, Device] = weakref.WeakValueDictionary()
+        self._recent_devices: set[Device] = set()  # opening one is slow, so each lingers a little
+        self._present: set[str] = set()
+        self._device_check: Timer | None = None
+        reactor.resources.add(self)
+
+    def create_id(self, owner: Owner, port_space: PortSpace) -> cm.Id:
+        channel = self._channel or self._open()
+        try:
+            made = channel.create_id(port_space)
+            self.adopt(owner, made)
+        finally:
+            self._close_if_idle()
+        return made
+
+    def adopt(self, owner: Owner, id: cm.Id) -> None:
+        self.owners[id.handle] = owner
+
+    def destroy_id(self, id: cm.Id) -> None:
+        del self.owners[id.handle]
+        id.close()
+        self._close_if_idle()
+
+    def device(self, name: str) -> Device:
+        device = self._devices.get(name)
+        if device is None:
+            device = self._devices[name] = Device(name)
+        self._recent_devices.add(device)
+        return device
+
+    def close(self) -> None:
+        """Ends every id. The channel goes with the last, when its user has let go of it."""
+        for owner in list(self.owners.values()):
+            owner.end(Cause.CLOSED)
+        self._recent_devices.clear()
+
+    def shutdown(self) -> None:
+        """At exit connections are still closing cleanly, and the kernel frees what is left."""
+
+    def disown(self) -> None:
+        for owner in self.owners.values():
+            owner.disown()
+        for device in self._devices.values():
+            device.disown()
+        if self._channel:
+            self._channel.close()
+
+    def _open(self) -> cm.EventChannel:
+        try:
+            channel = self._channel = cm.EventChannel()
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise
+            raise TransportUnavailable(
+                f"RDMA is not available ({error.strerror}); install ibverbs-providers, and check "
+                "that this user may open the files in /dev/infiniband"
+            ) from None
+        self.reactor.watch(channel.fd, READABLE, self._drain)
+        if self._device_check is None:
+            self._check_devices()
+        return channel
+
+    def _close_if_idle(self) -> None:
+        if self._channel and not self.owners:
+            self.reactor.unwatch(self._channel.fd)
+            self._channel.close()
+            self._channel = None
+
+    def _drain(self) -> None:
+        while self._channel and (report := self._channel.next_report()):
+            self.dispatch(report)
+
+    def dispatch(self, report: cm.Report) -> None:
+        try:
+            event = Event(report.event)
+        except ValueError:
+            log.warning("ignoring the unknown RDMA event %d", report.event)
+            return
+        owner = self.owners[report.handle]
+        if event is Event.DEVICE_REMOVAL and owner.device_name:
+            self._devices.pop(owner.device_name, None)  # its name may come back
+        owner.handle(event, report)
+
+    def _check_devices(self) -> None:
+        """Removing a software device waits for every process that ever used it, and the kernel
+        tells only those that have an id on it, and only if its modules loaded in a lucky order."""
+        self._device_check = self.reactor.call_later(DEVICE_CHECK_INTERVAL, self._check_devices)
+        self._recent_devices.clear()
+        before, self._present = self._present, sysfs.usable_names()
+        if gone := before - self._present:
+            for owner in list(self.owners.values()):
+                if owner.device_name in gone:
+                    owner.end(Cause.DEVICE_REMOVED)
+            cm.forget_removed_devices()

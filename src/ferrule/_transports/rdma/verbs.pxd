@@ -1,0 +1,60 @@
+from libc.stdint cimport uint32_t, uint64_t
+
+from ferrule._transports.rdma cimport libs
+
+
+cdef class Device:
+    cdef libs.ibv_context* context
+    cdef int pid
+    cdef object __weakref__
+    cdef readonly str name
+    cdef readonly bint iwarp
+    cdef readonly bint has_xrc
+    cdef readonly int max_queue_pairs
+    cdef readonly int max_queue_depth
+    cdef readonly int max_shared_queues
+    cdef readonly int max_responder_resources
+    cdef readonly int max_initiator_depth
+
+    cdef bint ours(self) noexcept
+
+
+cdef class Domain:
+    cdef libs.ibv_pd* pd
+    cdef readonly Device device
+
+
+cdef class Memory:
+    cdef libs.ibv_mr* mr
+    cdef Py_buffer view
+    cdef bint held
+    cdef Domain domain
+    cdef readonly uint64_t address
+    cdef readonly Py_ssize_t size
+    cdef readonly uint32_t key
+
+    cdef int describe(self, libs.ibv_sge* piece, Py_ssize_t offset, Py_ssize_t size) except -1
+
+
+cdef class SharedQueue:
+    cdef libs.ibv_srq* srq
+    cdef Domain domain
+
+
+cdef class QueuePair:
+    cdef libs.ibv_qp* qp
+    cdef libs.ibv_cq* cq
+    cdef libs.ibv_comp_channel* channel
+    cdef readonly Domain domain
+    cdef readonly SharedQueue shared
+    cdef readonly uint32_t number
+    cdef readonly int fd
+    cdef readonly int max_inline
+
+    cpdef bint drain(self) noexcept
+    cpdef void halt(self) noexcept
+    cpdef disown(self)
+
+
+cdef int fail(str call, int code=*) except -1
+cdef str registration_problem(Py_ssize_t size, int code)

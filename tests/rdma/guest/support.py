@@ -1,0 +1,95 @@
+"""What the tests in the guest share. Addresses come only from the guest's own environment."""
+
+import contextlib
+import json
+import os
+import subprocess
+import threading
+import time
+
+from ferrule._protocol.operation import Callback
+from ferrule._runtime.reactor import get_reactor
+from ferrule._runtime.tasks import Job, submit
+
+A, B, PLAIN, PROVIDER, SCRATCH = (
+    os.environ.get(f"RDMA_VM_{name}") for name in ("A", "B", "PLAIN", "PROVIDER", "SCRATCH")
+)
+PATIENCE = 60
+
+
+def start(coroutine):
+    return Job(get_reactor(), "in a test").start(coroutine)
+
+
+def result(operation):
+    finished = threading.Event()
+    operation.add_waiter(Callback(finished.set))
+    assert finished.wait(PATIENCE), operation.describe()
+    return operation.result()
+
+
+def run(coroutine):
+    return result(start(coroutine))
+
+
+def call(function, *args):
+    """On the service thread."""
+    return result(submit(get_reactor(), "in a test", lambda: function(*args)))
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return value
+
+
+def shell(command):
+    return subprocess.run(
+        command.split(), check=True, capture_output=True, text=True, timeout=PATIENCE
+    ).stdout
+
+
+def kernel_resources():
+    """How many of each thing the kernel holds, over all devices."""
+    devices = json.loads(shell("rdma --json resource"))
+    kinds = ("pd", "cq", "qp", "cm_id", "mr", "srq")
+    return {kind: sum(device.get(kind, 0) for device in devices) for kind in kinds}
+
+
+def is_listening(port):
+    ids = json.loads(shell("rdma --json resource show cm_id"))
+    return any(id["state"] == "LISTEN" and id["src-addr"].endswith(f":{port}") for id in ids)
+
+
+@contextlib.contextmanager
+def program(*command, **options):
+    """A process that is killed if it outlives the block."""
+    process = subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.PIPE, text=True, **options
+    )
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def output_of(process, status=0):
+    output = process.communicate(timeout=PATIENCE)[0]
+    assert process.returncode == status, output
+    return output
+
+
+@contextlib.contextmanager
+def spare_device():
+    """A third device, which a test may delete. Yields its name and its address."""
+    name, address = f"{PROVIDER}9", "192.0.2.1"
+    shell("ip link add spare0 up type dummy")
+    try:
+        shell(f"ip address add {address}/24 dev spare0")
+        shell(f"rdma link add {name} type {PROVIDER} netdev spare0")
+        yield name, address
+    finally:
+        shell("ip link delete spare0")
