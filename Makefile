@@ -17,7 +17,8 @@ lint: build $(VENV)/extra-test $(VENV)/extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/cython-lint $(shell find src tests -name '*.pyx' -o -name '*.pxd')
+	@echo cython-lint
+	@PATH=$(abspath $(BIN)):$$PATH cython-lint $(shell find src tests -name '*.pyx' -o -name '*.pxd')
 
 bench: build $(VENV)/extra-bench
 	$(BIN)/python -m benchmarks.peers $(ARGS)

@@ -1,1 +1,50 @@
-"""Connections and messages over RDMA, shared memory and TCP."""
+"""Connections and messages over RDMA, shared memory and TCP. For asyncio, see `ferrule.aio`."""
+
+from ferrule._address import Address
+from ferrule._errors import (
+    AccessDenied,
+    AuthenticationError,
+    BufferTooSmall,
+    Closed,
+    Error,
+    MessageTooLarge,
+    PeerLost,
+    ProtocolError,
+    Rejected,
+    TransportUnavailable,
+)
+from ferrule._fronts.blocking import (
+    Connection,
+    Listener,
+    Operation,
+    Region,
+    Request,
+    connect,
+    listen,
+    wait,
+)
+from ferrule._fronts.shared import ANY
+
+__version__ = "0.1.0"
+__all__ = [
+    "ANY",
+    "AccessDenied",
+    "Address",
+    "AuthenticationError",
+    "BufferTooSmall",
+    "Closed",
+    "Connection",
+    "Error",
+    "Listener",
+    "MessageTooLarge",
+    "Operation",
+    "PeerLost",
+    "ProtocolError",
+    "Region",
+    "Rejected",
+    "Request",
+    "TransportUnavailable",
+    "connect",
+    "listen",
+    "wait",
+]

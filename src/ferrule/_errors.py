@@ -59,6 +59,11 @@ def inherited_error() -> Error:
     return Error("this object belongs to the process that forked this one; make a new one here")
 
 
+def blamed(peer: object, error: ProtocolError) -> ProtocolError:
+    """Parsers say what was wrong; this adds who sent it."""
+    return ProtocolError(f"{peer} broke the protocol: {error}")
+
+
 def nobody_listening(peer: object) -> ConnectionRefusedError:
     return ConnectionRefusedError(errno.ECONNREFUSED, f"nobody is listening at {peer}")
 

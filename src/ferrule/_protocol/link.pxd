@@ -11,6 +11,7 @@ from posix.uio cimport iovec
 
 cdef enum:
     REFUSED = -2  # from fetch: this cannot be copied, so the peer has to stream it
+    MAX_ACCESSES = 16
 
 
 cdef class Link:
@@ -38,6 +39,7 @@ cdef class Link:
 
     # Prepares for sleep. Returns the poll events to wait for on `fd`, or 0 if there is already
     # something to do: input, the end, a fetch that can advance, or room if `writing`.
+    # Input does not count while a fetch is in flight, since it is not read until that ends.
     # `fd` then stays ready until someone calls drain. It is called often, so it must be cheap
     # when the link is armed already.
     cdef int arm(self, bint writing) except -1
@@ -58,6 +60,19 @@ cdef class Link:
                           Py_ssize_t size) except -1
     # On return nothing more lands, even if that means ending the link. Harmless when idle.
     cdef int stop_fetch(self) except -1
+
+    # One-sided access that needs nothing from the target, on links that have it. Without it the
+    # protocol asks the peer. `share` returns a handle for `unshare`, or None if it cannot.
+    cdef object share(self, char* data, Py_ssize_t size, bint writable, uint64_t* key)
+    cdef int unshare(self, handle) except -1
+    # Begins reading or writing what the peer shared, or returns false. `size` is above 0, and at
+    # most MAX_ACCESSES are in flight. When one has ended, `arm` returns 0 until `finished_access`
+    # has returned its `owner`; a write is then in place. One that fails ends the link.
+    cdef bint start_access(self, owner, char* local, uint64_t address, uint64_t key,
+                           Py_ssize_t size, bint writing) except -1
+    cdef object finished_access(self)
+    # On return its local memory is not touched again, even if that means ending the link.
+    cdef int stop_access(self, owner) except -1
 
     # Whether the peer would still get all that was written if the link were closed now.
     cdef bint delivered(self) except -1

@@ -49,6 +49,22 @@ cdef class Link:
     cdef int stop_fetch(self) except -1:
         return 0
 
+    cdef object share(self, char* data, Py_ssize_t size, bint writable, uint64_t* key):
+        return None
+
+    cdef int unshare(self, handle) except -1:
+        return 0
+
+    cdef bint start_access(self, owner, char* local, uint64_t address, uint64_t key,
+                           Py_ssize_t size, bint writing) except -1:
+        return False
+
+    cdef object finished_access(self):
+        return None
+
+    cdef int stop_access(self, owner) except -1:
+        return 0
+
     cdef bint delivered(self) except -1:
         return True
 

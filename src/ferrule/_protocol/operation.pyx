@@ -98,5 +98,12 @@ cdef class Operation:
         return "waiting"
 
 
+def finished():
+    """For a call that had nothing to wait for."""
+    cdef Operation operation = Operation.__new__(Operation)
+    operation.finished = True
+    return operation
+
+
 def cancelled_error():
     return Error("the operation was cancelled")

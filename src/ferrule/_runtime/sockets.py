@@ -2,6 +2,7 @@
 
 import errno
 import os
+import select
 import socket
 import threading
 from collections.abc import Callable
@@ -144,6 +145,11 @@ class Acceptor:
         self._watching = False
         if self._retry:
             self._retry.cancel()
+
+    def has_callers(self) -> bool:
+        poller = select.poll()
+        poller.register(self._sock, select.POLLIN)
+        return bool(poller.poll(0))
 
     def close(self) -> None:
         self.pause()

@@ -139,6 +139,13 @@ class Job(Task[T]):
         self.reactor.call_soon(self._resume, None)
         return self
 
+    def start_now(self, coroutine: Coroutine[Any, None, T]) -> "Job[T]":
+        """On the service thread. It runs up to its first pause, so it is sure to clean up."""
+        self._coroutine = coroutine
+        self.on_cancel = self._stop
+        self._resume(None)
+        return self
+
     def _resume(self, pause: Pause | None) -> None:
         if pause is not self._pause or self._coroutine is None or self.finished:
             return

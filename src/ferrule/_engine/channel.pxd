@@ -1,0 +1,73 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from ferrule._protocol.operation cimport Operation, Waiter
+from ferrule._protocol.verbs cimport Verbs
+
+
+cdef extern from "<semaphore.h>" nogil:
+    ctypedef struct sem_t:
+        pass
+
+
+cdef struct Backoff:
+    int misses
+    int skips
+
+
+cdef class Watcher(Waiter):
+    cdef int update(self, Channel channel, int events) except -1
+    cdef int forget(self, Channel channel) except -1
+    cdef int note_attention(self, Channel channel) except -1
+    cdef int note_end(self, Channel channel, error) except -1
+
+
+@cython.final
+cdef class Channel(Verbs):
+    cdef Py_ssize_t lockers
+    cdef unsigned long holder
+    cdef sem_t turnstile
+    cdef readonly bint inherited
+    cdef readonly object opened
+    cdef object call_soon
+
+    cdef Watcher steward
+    cdef list watchers
+    cdef int events
+    cdef int keepers  # watchers that stand in for the steward
+    cdef bint hot
+    cdef bint attended  # since the steward's last tick
+    cdef double closing_since
+    cdef double next_check
+
+    cdef double spin
+    cdef double check_interval
+    cdef Backoff glances
+    cdef Backoff spins
+    cdef object __weakref__
+
+    cdef int attend(self) except -1
+    cdef int hand_back(self) except -1
+    cdef int drive(self, Operation until, bint woken) except -1
+    cdef bint try_drive(self) except -1
+    cdef int add_watcher(self, Watcher watcher) except -1
+    cdef int remove_watcher(self, Watcher watcher) except -1
+    cdef int rearm(self) except -1
+    cdef int sweep(self, double now) except -1
+    cdef bint locked_here(self) noexcept
+
+
+cdef inline bint worth_trying(Backoff* backoff) noexcept:
+    if backoff.skips:
+        backoff.skips -= 1
+        return False
+    return True
+
+
+cdef inline void note_outcome(Backoff* backoff, bint hit) noexcept:
+    """Polling that keeps missing is tried less and less, down to once in 128 waits."""
+    if hit:
+        backoff.misses = 0
+    else:
+        backoff.misses = min(backoff.misses + 1, 9)
+        backoff.skips = (1 << backoff.misses >> 2) - (backoff.misses > 1)

@@ -1,0 +1,137 @@
+"""The client's side of the greeting."""
+
+from collections.abc import Callable
+
+from ferrule._address import Address
+from ferrule._engine.dialogue import Dialogue, reason_of, upgrade_to
+from ferrule._errors import (
+    AuthenticationError,
+    Error,
+    ProtocolError,
+    Rejected,
+    TransportUnavailable,
+    blamed,
+    printable,
+)
+from ferrule._options import Options
+from ferrule._protocol.greeting import (
+    VERSION,
+    Hello,
+    Kind,
+    Refusal,
+    decode_note,
+    encode_note,
+    transport_named,
+)
+from ferrule._protocol.link import Link
+from ferrule._runtime import sockets
+from ferrule._runtime.reactor import Reactor, log
+from ferrule._runtime.tasks import Job, outcome
+from ferrule._transports.opening import Opened
+
+# A transport that does not answer, as behind a firewall, must leave time for the next one.
+_JOIN_SHARE = 0.4
+
+
+async def dial(
+    reactor: Reactor,
+    address: Address,
+    source: Address | None,
+    private_data: bytes,
+    options: Options,
+    set_step: Callable[[str], None],
+) -> Opened:
+    obstacles = {
+        name: obstacle
+        for name in options.transports
+        if name != "tcp" and (obstacle := upgrade_to(name).obstacle(options))
+    }
+    if len(obstacles) == len(options.transports):
+        reasons = "; ".join(f"{name}: {why}" for name, why in obstacles.items())
+        raise TransportUnavailable(f"no transport to {address} can be used ({reasons})")
+    set_step(f"opening a TCP connection to {address}")
+    sock = await sockets.dial(reactor, address, source)
+    try:
+        peer = sockets.address_of(sock.getpeername())
+    except OSError:
+        peer = Address(address.host, address.port)  # it has gone, which the first read will say
+    client = _Client(reactor, sock, peer, options, is_server=False)
+    client.passed_over = obstacles
+    try:
+        return await client.greet(private_data, set_step)
+    except ProtocolError as error:
+        raise blamed(peer, error) from None
+    except AuthenticationError as error:
+        raise AuthenticationError(
+            f"cannot authenticate with {peer}: {error}; give both sides the same secret"
+        ) from None
+    finally:
+        client.close()
+
+
+class _Client(Dialogue):
+    async def greet(self, private_data: bytes, set_step: Callable[[str], None]) -> Opened:
+        options, peer = self.options, self.peer_address
+        usable = tuple(name for name in options.transports if name not in self.passed_over)
+        self.hello(usable, private_data)
+        set_step(f"waiting for the hello of {peer}")
+        hello = Hello.decode((await self._hear(Kind.HELLO))[1])
+        if hello.versions != (VERSION, VERSION):
+            raise ProtocolError(f"it chose version {hello.versions[1]}, which we did not offer")
+        if options.secret is not None and not hello.has_secret:
+            raise AuthenticationError("it has no secret")
+        self.codec.agree(options.secret)
+        if options.secret is not None:
+            set_step(f"waiting for {peer} to prove the secret")
+            self.say(Kind.PROOF)
+            await self._hear(Kind.PROOF)
+        while True:
+            set_step(f"waiting for {peer} to accept")
+            kind, body = await self._hear(Kind.PASS, Kind.INVITE, Kind.ACCEPT, Kind.REJECT)
+            code, data = decode_note(body)
+            if kind is Kind.REJECT:
+                reason = f": '{printable(data, 80)}'" if data else ""
+                raise Rejected(f"{peer} rejected the connection{reason}", data)
+            name = transport_named(code)
+            if name not in usable or name in self.passed_over:
+                raise ProtocolError(f"it named the transport {name}, which is not on offer")
+            if kind is Kind.ACCEPT:
+                return self._accepted(name, hello, data)
+            self.drop_link()
+            if kind is Kind.PASS:
+                self.passed_over[name] = f"at the server: {printable(data)}"
+            else:
+                set_step(f"setting up {name} with {peer}")
+                await self._join(name, code, data, last=name == usable[-1])
+
+    def _accepted(self, name: str, hello: Hello, private_data: bytes) -> Opened:
+        if name != ("tcp" if self.link is None else self.link.name):
+            raise ProtocolError(f"it accepted over {name}, which was not set up")
+        better = self.options.transports[: self.options.transports.index(name)]
+        self.passed_over = {key: self.passed_over[key] for key in better if key in self.passed_over}
+        return self.conclude(hello, private_data)
+
+    async def _join(self, name: str, code: int, details: bytes, *, last: bool) -> None:
+        if name == "tcp":
+            raise ProtocolError("it invited us to tcp, which needs no invitation")
+        job: Job[Link] = Job(self.reactor, "with no answer", undo=lambda link: link.close())
+        job.start_now(upgrade_to(name).join(self.meeting(name), details))
+        try:
+            limit = None if last else self.options.handshake_timeout * _JOIN_SHARE
+            self.link = await outcome(job, limit)
+        except OSError as error:
+            reason = self.passed_over[name] = reason_of(error)
+            log.debug("%s: passing over %s: %s", self.peer_address, name, reason)
+            self.say(Kind.PASS, encode_note(code, reason.encode()[:400]))
+        else:
+            self.say(Kind.JOINED, encode_note(code))
+
+    async def _hear(self, *expected: Kind) -> tuple[Kind, bytes]:
+        kind, body = await self.hear(Kind.REFUSE, *expected)
+        if kind is not Kind.REFUSE:
+            return kind, body
+        code, text = decode_note(body)
+        if code == Refusal.TRANSPORT:
+            raise TransportUnavailable(self.no_transport())
+        error: type[Error] = AuthenticationError if code == Refusal.SECRET else ProtocolError
+        raise error(f"it says '{printable(text)}'")

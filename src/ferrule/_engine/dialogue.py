@@ -1,0 +1,122 @@
+"""What the two sides of a greeting share: its socket, its records and its transports."""
+
+import importlib
+import os
+import socket
+from typing import cast
+
+from ferrule._address import Address
+from ferrule._errors import PeerLost, ProtocolError
+from ferrule._options import Options
+from ferrule._protocol.greeting import MAX_BODY, NONCE_SIZE, Codec, Hello, Kind
+from ferrule._protocol.link import Link
+from ferrule._runtime.reactor import Reactor
+from ferrule._runtime.sockets import address_of
+from ferrule._runtime.tasks import readable
+from ferrule._transports.opening import TOKEN_SIZE, Meeting, Opened, Upgrade
+from ferrule._transports.tcp import TcpLink, keep_alive
+
+
+def upgrade_to(transport: str) -> Upgrade:
+    return cast(Upgrade, importlib.import_module(f"ferrule._transports.{transport}"))
+
+
+def reason_of(error: OSError) -> str:
+    return error.strerror or str(error)
+
+
+class Dialogue:
+    def __init__(
+        self,
+        reactor: Reactor,
+        sock: socket.socket,
+        peer_address: Address,
+        options: Options,
+        *,
+        is_server: bool,
+    ) -> None:
+        self.reactor, self.sock, self.options = reactor, sock, options
+        self.local_address = address_of(sock.getsockname())
+        self.peer_address = peer_address
+        self.codec = Codec(is_server=is_server)
+        self.passed_over: dict[str, str] = {}
+        self.link: Link | None = None  # other than TCP
+        self._unsent = b""
+        keep_alive(sock.fileno(), options.peer_timeout)
+
+    def hello(self, transports: tuple[str, ...] = (), private_data: bytes = b"") -> None:
+        options = self.options
+        limits = options.max_message_size, options.max_buffered
+        nonce = os.urandom(NONCE_SIZE)
+        hello = Hello(options.secret is not None, nonce, *limits, transports, private_data)
+        self.say(Kind.HELLO, hello.encode())
+
+    def say(self, kind: Kind, body: bytes = b"") -> None:
+        """It leaves with the next `flush` or `hear`."""
+        self._unsent += self.codec.encode(kind, body)
+
+    def flush(self) -> None:
+        """A whole greeting is smaller than the buffer of any socket, so this never has to wait."""
+        unsent, self._unsent = self._unsent, b""
+        try:
+            if unsent:
+                self.sock.sendall(unsent, socket.MSG_NOSIGNAL)
+        except OSError as error:
+            raise self._lost(reason_of(error)) from None
+
+    async def hear(self, *expected: Kind) -> tuple[Kind, bytes]:
+        answer_due = bool(self._unsent)
+        self.flush()
+        while (record := self.codec.decode()) is None:
+            if answer_due or not self.read():
+                await readable(self.sock.fileno())
+            answer_due = False
+        if record[0] not in expected:
+            raise ProtocolError(f"its greeting has a {record[0].name} out of turn")
+        return record
+
+    def read(self) -> bool:
+        try:
+            data = self.sock.recv(MAX_BODY)
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            raise self._lost(reason_of(error)) from None
+        if not data:
+            raise self._lost("it hung up")
+        self.codec.unread += data
+        return True
+
+    def meeting(self, transport: str) -> Meeting:
+        client, server = (
+            self.codec.token(f"{side} {transport}".encode())[:TOKEN_SIZE]
+            for side in ("client", "server")
+        )
+        addresses = self.local_address, self.peer_address
+        return Meeting(self.reactor, self.options, *addresses, client, server)
+
+    def no_transport(self) -> str:
+        reasons = "; ".join(f"{name}: {why}" for name, why in self.passed_over.items())
+        return f"no transport to {self.peer_address} can be used ({reasons})"
+
+    def conclude(self, hello: Hello, private_data: bytes) -> Opened:
+        link, self.link = self.link, None
+        if link is None:
+            early = bytes(self.codec.unread)
+            link = TcpLink(self.sock.detach(), self.options.peer_timeout, early)
+        self.sock.close()
+        addresses = self.local_address, self.peer_address
+        limits = hello.max_message_size, hello.max_buffered
+        return Opened(link, *addresses, private_data, *limits, self.passed_over)
+
+    def drop_link(self) -> None:
+        link, self.link = self.link, None
+        if link is not None:
+            link.close()
+
+    def close(self) -> None:
+        self.drop_link()
+        self.sock.close()
+
+    def _lost(self, reason: str) -> PeerLost:
+        return PeerLost(f"lost {self.peer_address} during the greeting: {reason}")

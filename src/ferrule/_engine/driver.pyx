@@ -1,0 +1,86 @@
+"""Drives the channels that an event loop's tasks are waiting on, and wakes those tasks."""
+
+cimport cython
+
+from ferrule._engine.channel cimport Channel
+from ferrule._engine.poller cimport Poller
+from ferrule._protocol.operation cimport Operation, Waiter
+
+
+@cython.final
+cdef class Driver(Poller):
+    cdef dict waits  # how many there are on each channel
+    cdef list due  # futures, which only the loop's own thread may resolve
+    cdef bint dispatching
+
+    def __init__(self):
+        self.waits, self.due = {}, []
+
+    cdef int serve(self, Channel channel, bint woken) except -1:
+        if not channel.inherited:
+            channel.attend()
+            channel.drive(None, woken)
+        return 0
+
+    def dispatch(self):
+        self.dispatching = True
+        try:
+            self.serve_all()
+        finally:
+            self.dispatching = False
+        due, self.due = self.due, []
+        for future in due:
+            if not future.done():
+                future.set_result(None)
+
+
+@cython.final
+cdef class Vigil(Waiter):
+    """Resolves a future when one of the operations ends, from when it is made until `end`."""
+
+    cdef Driver driver
+    cdef object future
+    cdef list operations
+    cdef list channels
+
+    def __init__(self, Driver driver, future, list operations, list channels):
+        cdef Operation operation
+        cdef Channel channel
+        self.driver, self.future, self.operations, self.channels = driver, future, operations, []
+        try:
+            for channel in channels:
+                waits = driver.waits[channel] = driver.waits.get(channel, 0) + 1
+                channel.keepers += 1
+                self.channels.append(channel)
+                if waits == 1:
+                    channel.add_watcher(driver)
+            for operation in operations:
+                operation.add_waiter(self)
+        except BaseException:
+            self.end()
+            raise
+
+    cdef int wake(self, Operation operation) except -1:
+        self.driver.due.append(self.future)
+        return 0 if self.driver.dispatching else self.driver.ring()
+
+    def expire(self):
+        if not self.future.done():
+            self.future.set_result(None)
+
+    def end(self):
+        cdef Operation operation
+        cdef Channel channel
+        for operation in self.operations:
+            operation.remove_waiter(self)
+        for channel in self.channels:
+            channel.keepers -= 1
+            self.driver.waits[channel] -= 1
+            if not self.driver.waits[channel]:
+                del self.driver.waits[channel]
+                channel.remove_watcher(self.driver)
+            if len(self.channels) == 1:
+                channel.attend()
+            else:
+                channel.hand_back()
+        self.operations = self.channels = []

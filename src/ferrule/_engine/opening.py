@@ -1,0 +1,87 @@
+"""Listening and connecting, whichever way the two sides meet. The results are channels."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+
+from ferrule._address import Address, AddressLike, parse_address, parse_destination, parse_source
+from ferrule._engine import answering, dialing
+from ferrule._engine.channel import Channel
+from ferrule._engine.steward import Steward
+from ferrule._options import (
+    MAX_PRIVATE_DATA,
+    Buffer,
+    OptionArguments,
+    Options,
+    check_count,
+    check_private_data,
+    parse_options,
+)
+from ferrule._runtime.listening import Door
+from ferrule._runtime.reactor import Reactor, get_reactor, log
+from ferrule._runtime.tasks import Job, Task
+from ferrule._transports.opening import Opened
+
+
+def _rdma() -> ModuleType:
+    return importlib.import_module("ferrule._transports.rdma")
+
+
+def _new_channel(reactor: Reactor, options: Options, opened: Opened) -> Channel:
+    try:
+        steward = reactor.service(Steward)
+        channel = Channel(opened, options, steward, reactor.call_soon)
+    except BaseException:
+        opened.link.close()
+        raise
+    steward.admit(channel)
+    log.debug("%s: connected over %s", opened.peer_address, opened.link.name)
+    return channel
+
+
+async def dial(
+    reactor: Reactor,
+    address: Address,
+    source: Address | None,
+    private_data: bytes,
+    options: Options,
+    set_step: Callable[[str], None],
+) -> Channel:
+    """In a job. `set_step` is told what a timeout should name."""
+    meet = _rdma().dial if address.scheme == "rdma" else dialing.dial
+    opened = await meet(reactor, address, source, private_data, options, set_step)
+    return _new_channel(reactor, options, opened)
+
+
+async def open_door(
+    reactor: Reactor, address: Address, backlog: int, options: Options
+) -> Door[Channel]:
+    """In a job."""
+    listen = _rdma().listen if address.scheme == "rdma" else answering.open_tcp_door
+    finish = functools.partial(_new_channel, reactor, options)
+    reactor.service(Steward)  # now, while there are descriptors to be had
+    door: Door[Channel] = await listen(reactor, address, backlog, options, finish, Channel.abort)
+    log.debug("listening on %s", door.address)
+    return door
+
+
+def start_connect(
+    address: AddressLike, private_data: Buffer, source: AddressLike | None, given: OptionArguments
+) -> Task[Channel]:
+    target, origin = parse_destination(address), parse_source(source)
+    options = parse_options(target, given)
+    limit = _rdma().MAX_CONNECT_DATA if target.scheme == "rdma" else MAX_PRIVATE_DATA
+    data = check_private_data(private_data, limit)
+    reactor = get_reactor()
+    job: Job[Channel] = Job(reactor, f"connecting to {target}", undo=Channel.abort)
+    set_step = functools.partial(setattr, job, "step")
+    return job.start(dial(reactor, target, origin, data, options, set_step))
+
+
+def start_listen(address: AddressLike, backlog: int, given: OptionArguments) -> Task[Door[Channel]]:
+    local = parse_address(address)
+    options, backlog = parse_options(local, given), check_count("backlog", backlog)
+    reactor = get_reactor()
+    job: Job[Door[Channel]] = Job(reactor, f"binding {local}", undo=lambda door: door.shutdown())
+    return job.start(open_door(reactor, local, backlog, options))

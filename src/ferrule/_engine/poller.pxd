@@ -1,0 +1,15 @@
+from ferrule._engine.channel cimport Channel, Watcher
+
+
+cdef class Poller(Watcher):
+    cdef readonly int fd
+    cdef int bell
+    cdef bint ringing
+    cdef dict channels  # by descriptor, for those in the epoll set
+    cdef dict ready
+    cdef unsigned long dispatches
+    cdef object __weakref__
+
+    cdef int ring(self) except -1
+    cdef int serve(self, Channel channel, bint woken) except -1
+    cdef int serve_all(self) except -1

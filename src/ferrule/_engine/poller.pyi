@@ -1,0 +1,6 @@
+from ferrule._engine.channel import Watcher
+
+class Poller(Watcher):
+    @property
+    def fd(self) -> int: ...
+    def close(self) -> None: ...

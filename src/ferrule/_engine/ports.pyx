@@ -1,0 +1,126 @@
+"""The compiled halves of `send`, `recv` and `recv_into`, for both fronts.
+
+A call that succeeds at once makes no operation.
+"""
+
+cimport cython
+from cpython.buffer cimport PyBuffer_Release
+from libc.math cimport INFINITY
+from libc.stdint cimport uint64_t
+
+from ferrule._engine.channel cimport Channel
+from ferrule._engine.waiting cimport (
+    channels_to_drive, check_timeout, finish, spin_for, spin_for_any,
+)
+from ferrule._protocol.buffers cimport check_tag, hold_contiguous
+from ferrule._protocol.native cimport monotonic
+from ferrule._protocol.operation cimport Operation
+from ferrule._protocol.receiving cimport INTO, PARTS, WHOLE, Mode
+
+from ferrule._protocol.operation import finished
+
+
+cdef extern from *:
+    """
+    static __thread double share_ends;
+    static __thread unsigned calls_until_look;
+    """
+    double share_ends  # when the task that is running on this thread has to yield
+    unsigned calls_until_look
+
+cdef double SHARE = 500e-6
+cdef unsigned CALLS_BETWEEN_LOOKS = 8
+
+
+cdef inline double seconds(timeout) except -1:
+    return INFINITY if timeout is None else check_timeout(timeout)
+
+
+cdef inline object take(Channel channel, uint64_t tag, Mode mode, buffer, double limit):
+    cdef Py_buffer view
+    if mode != INTO:
+        return channel.take(tag, mode, NULL, limit) if buffer is None else None
+    hold_contiguous(buffer, &view, True)
+    try:
+        return channel.take(tag, mode, &view, limit)
+    finally:
+        PyBuffer_Release(&view)
+
+
+@cython.final
+cdef class Port:
+    """Receiving is spelt as a subscript, not a call: Python raises a pending Ctrl-C as a call
+    into C returns, which would drop the message, but it lets a subscript's value through.
+    """
+
+    cdef Channel channel
+    cdef Mode mode
+
+    def __init__(self, Channel channel, str kind):
+        self.channel = channel
+        self.mode = {"whole": WHOLE, "into": INTO, "parts": PARTS}[kind]
+
+    def __getitem__(self, tuple arguments):
+        buffer, tag, timeout = arguments
+        cdef uint64_t number = check_tag(tag)
+        contents = take(self.channel, number, self.mode, buffer, seconds(timeout))
+        if contents is None:
+            return finish(self.channel.post(number, self.mode, buffer, True), timeout)
+        return contents
+
+    def send(self, data, tag, timeout):
+        seconds(timeout)
+        operation = self.channel.send_buffer(data, check_tag(tag))
+        if operation is not None:
+            finish(operation, timeout)
+
+    def start_receive(self, buffer, tag, timeout):
+        """For a task: the message, or an operation to await."""
+        cdef uint64_t number = check_tag(tag)
+        cdef double limit = seconds(timeout)
+        if share_left():
+            contents = take(self.channel, number, self.mode, buffer, limit)
+            if contents is not None:
+                return contents
+        return self.channel.post(number, self.mode, buffer, True)
+
+    def start_send(self, data, tag, timeout):
+        """For a task: None, or an operation to await."""
+        seconds(timeout)
+        cdef Operation operation = self.channel.send_buffer(data, check_tag(tag))
+        return operation if operation is not None or share_left() else finished()
+
+
+cdef inline bint share_left() noexcept:
+    global calls_until_look
+    if calls_until_look:
+        calls_until_look -= 1
+        return True
+    if monotonic() >= share_ends:
+        return False
+    calls_until_look = CALLS_BETWEEN_LOOKS
+    return True
+
+
+def hurry(Operation operation, double limit):
+    """Drives it for what is left of the task's share of the loop. Returns whether it ended."""
+    if not operation.finished and operation.channel is not None:
+        spin_for(operation, min(share_ends, monotonic() + limit))
+    return operation.finished
+
+
+def hurry_any(list operations, double limit):
+    """Returns the channels worth watching."""
+    channels = channels_to_drive(operations)
+    spin_for_any(operations, channels, min(share_ends, monotonic() + limit))
+    return channels
+
+
+def must_yield():
+    return monotonic() >= share_ends
+
+
+def begin_share():
+    """The loop has just had a turn."""
+    global share_ends
+    share_ends = monotonic() + SHARE

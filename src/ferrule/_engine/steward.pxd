@@ -1,0 +1,15 @@
+cimport cython
+
+from ferrule._engine.poller cimport Poller
+
+
+@cython.final
+cdef class Steward(Poller):
+    cdef object reactor
+    cdef object call_soon
+    cdef object log
+    cdef readonly set members
+    cdef list hot
+    cdef bint ticking
+    cdef bint sweeping
+    cdef dict loops

@@ -1,0 +1,121 @@
+"""Drives, on the service thread, the channels that the application is not looking after.
+
+A channel that a caller is using is hot. The steward does not watch it, since it would wake for
+every message and fight for the GIL. It takes the channel back after a tick without attention,
+unless a sleeping thread or a running event loop keeps it.
+"""
+
+cimport cython
+
+from ferrule._engine.channel cimport Channel
+from ferrule._protocol.native cimport monotonic
+from ferrule._protocol.system cimport POLLIN, is_ready
+
+import logging
+import select
+import weakref
+
+from ferrule._errors import Closed, ProtocolError
+
+TICK = 0.002
+SWEEP = 0.1
+
+
+@cython.final
+cdef class Steward(Poller):
+    def __init__(self, reactor):
+        self.reactor = reactor
+        self.call_soon = reactor.call_soon
+        self.log = logging.getLogger("ferrule")
+        self.members, self.hot, self.loops = set(), [], {}
+        reactor.own(self)
+        reactor.watch(self.fd, select.EPOLLIN, self.dispatch)
+
+    def dispatch(self):
+        self.serve_all()
+
+    def admit(self, Channel channel):
+        """A new channel starts hot: its caller is about to use it."""
+        self.members.add(channel)
+        self.reactor.resources.add(channel)
+        channel.link.on_change = (<object>channel).progress
+        channel.next_check = monotonic() + channel.check_interval
+        channel.attend()
+        if not self.sweeping:
+            self.sweeping = True
+            self.reactor.call_later(SWEEP, self.sweep)
+
+    def back_up(self, Poller loop):
+        """From any thread: has the loop's channels served while that loop is held up."""
+        self.loops.setdefault(weakref.ref(loop), -1)
+
+    cdef int note_attention(self, Channel channel) except -1:
+        channel.hot = True
+        self.hot.append(channel)
+        channel.remove_watcher(self)
+        if not self.ticking:
+            self.ticking = True
+            self.call_soon(self.schedule_tick)
+        return 0
+
+    cdef int note_end(self, Channel channel, error) except -1:
+        self.members.discard(channel)
+        self.reactor.resources.discard(channel)
+        level = logging.WARNING if isinstance(error, ProtocolError) else logging.DEBUG
+        state = "closed" if isinstance(error, Closed) else "failed"
+        # Logging runs Python code, so not here; and waking the service thread is not free.
+        if level >= self.log_level():
+            self.call_soon(self.log.log, level, "%s: %s: %s", channel.peer, state, str(error))
+        return 0
+
+    def log_level(self):
+        logger = self.log
+        while not logger.level and logger.parent is not None:
+            logger = logger.parent
+        return logger.level
+
+    def schedule_tick(self):
+        self.reactor.call_later(TICK, self.tick)
+
+    def tick(self):
+        cdef Channel channel
+        cdef list channels = self.hot
+        self.hot = []
+        for channel in channels:
+            if channel.attended and not channel.over:
+                channel.attended = False
+                self.hot.append(channel)
+                continue
+            channel.hot = False
+            if not channel.keepers:
+                self.watch(channel)
+        self.ticking = len(self.hot) > 0
+        if self.ticking:
+            self.schedule_tick()
+
+    def watch(self, Channel channel):
+        if not channel.hot and self not in channel.watchers:
+            channel.add_watcher(self)
+            if channel.hot:  # it was attended while we waited for its lock
+                channel.remove_watcher(self)
+
+    def sweep(self):
+        cdef double now = monotonic()
+        cdef Channel channel
+        self.sweeping = len(self.members) > 0
+        if self.sweeping:
+            self.reactor.call_later(SWEEP, self.sweep)
+        for channel in list(self.members):
+            channel.sweep(now)
+        for reference, dispatches in list(self.loops.items()):
+            self.relieve(reference, dispatches)
+
+    def relieve(self, reference, dispatches):
+        cdef Poller loop = reference()
+        if loop is None:
+            del self.loops[reference]
+            return
+        self.loops[reference] = loop.dispatches
+        if loop.dispatches == dispatches and is_ready(loop.fd, POLLIN):
+            for channel in [*loop.channels.values(), *loop.ready]:
+                self.watch(channel)

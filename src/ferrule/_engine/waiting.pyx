@@ -1,0 +1,301 @@
+"""How a thread waits for operations: it drives their channels, polls for a moment, then sleeps."""
+
+cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+from libc.math cimport INFINITY
+from libc.stdint cimport uint64_t
+from libc.stdlib cimport calloc, free
+from posix.time cimport timespec
+from posix.unistd cimport close, getpid, read, write
+
+from ferrule._engine.channel cimport Watcher, note_outcome, worth_trying
+from ferrule._protocol.native cimport monotonic
+from ferrule._protocol.system cimport (
+    EFD_CLOEXEC, EFD_NONBLOCK, POLLIN, eventfd, pollfd, ppoll, sched_yield,
+)
+from ferrule._transports.gather cimport push_all
+
+import threading
+
+# A signal that comes just before the sleep, or to another thread, does not interrupt it.
+cdef double MAIN_THREAD_NAP = 0.05
+cdef double NAP = 60.0
+cdef double NAP_WITHOUT_BELL = 0.001
+cdef Py_ssize_t FEW = 8
+
+cdef object threads = threading.local()
+
+
+@cython.final
+cdef class Sleeper(Watcher):
+    """One for each thread."""
+
+    cdef int bell
+    cdef int pid
+    cdef bint asleep
+    cdef bint woken
+    cdef double nap
+
+    def __cinit__(self):
+        self.bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
+        self.pid = getpid()
+        self.nap = MAIN_THREAD_NAP if threading.get_native_id() == self.pid else NAP
+        if self.bell < 0:
+            self.nap = NAP_WITHOUT_BELL
+
+    def __dealloc__(self):
+        close(self.bell)
+
+    cdef int wake(self, Operation operation) except -1:
+        cdef uint64_t one = 1
+        self.woken = True
+        if self.asleep:
+            self.asleep = False
+            write(self.bell, &one, sizeof(one))
+        return 0
+
+    cdef int update(self, Channel channel, int events) except -1:
+        if self.asleep or not events:
+            self.wake(None)
+        return 0
+
+    cdef int sleep(self, list operations, list channels, double deadline) except -1:
+        """Until an operation ends, a channel has work, a signal comes or the deadline passes."""
+        cdef pollfd* fds = <pollfd*>calloc(len(channels) + 1, sizeof(pollfd))
+        cdef Operation operation
+        cdef Channel channel
+        cdef Py_ssize_t index
+        if fds == NULL:
+            raise MemoryError
+        self.woken = False
+        try:
+            try:
+                for operation in operations:
+                    operation.add_waiter(self)
+                for channel in channels:
+                    channel.add_watcher(self)
+                for index, channel in enumerate(channels):
+                    fds[index + 1] = pollfd(channel.link.fd, channel.events, 0)
+                self.doze(fds, len(channels) + 1, deadline)
+            finally:
+                for operation in operations:
+                    operation.remove_waiter(self)
+                for channel in channels:
+                    channel.remove_watcher(self)
+            for index, channel in enumerate(channels):
+                channel.drive(operations[0] if len(operations) == 1 else None,
+                              fds[index + 1].revents != 0)
+        finally:
+            free(fds)
+        return 0
+
+    cdef void doze(self, pollfd* fds, Py_ssize_t count, double deadline) noexcept:
+        cdef double seconds = 0 if self.woken else max(0.0, min(deadline - monotonic(), self.nap))
+        cdef timespec timeout
+        cdef uint64_t rings
+        timeout.tv_sec = <long>seconds
+        timeout.tv_nsec = <long>((seconds - <long>seconds) * 1e9)
+        fds[0] = pollfd(self.bell, POLLIN, 0)
+        self.asleep = True
+        with nogil:
+            ppoll(fds, count, &timeout, NULL)
+        if not self.asleep:
+            read(self.bell, &rings, sizeof(rings))
+        self.asleep = False
+
+
+cdef Sleeper this_thread():
+    cdef Sleeper sleeper = getattr(threads, "sleeper", None)
+    if sleeper is None or sleeper.pid != getpid() or sleeper.bell < 0:
+        sleeper = threads.sleeper = Sleeper()
+    return sleeper
+
+
+cpdef double check_timeout(timeout) except -1:
+    """Returns it in seconds, infinite for None."""
+    cdef double seconds
+    if timeout is None:
+        return INFINITY
+    try:
+        seconds = timeout
+    except TypeError:
+        raise TypeError(f"timeout is in seconds or None, not {type(timeout).__name__}") from None
+    if not seconds >= 0:
+        raise ValueError(f"timeout must be 0 or more seconds, not {timeout}")
+    return seconds
+
+
+cdef inline void let_others_run() noexcept:
+    with nogil:
+        sched_yield()
+
+
+cdef bint spin_for(Operation operation, double deadline) except -1:
+    """Drives the channel until nothing has moved for its `spin`. Returns whether it finished."""
+    cdef Channel channel = operation.channel
+    cdef uint64_t moves = channel.moves
+    cdef double now, idle_since = 0
+    cdef bint polled = False
+    while True:
+        channel.attend()
+        channel.drive(operation, False)
+        now = monotonic()
+        if polled and (operation.finished or channel.moves != moves):
+            # Having lost the core to a busy process for a while is no better than sleeping.
+            note_outcome(&channel.spins, now - idle_since < 20 * channel.spin)
+            polled = False
+        if operation.finished or now >= deadline:
+            return operation.finished
+        if channel.moves != moves:
+            moves = channel.moves
+            PyErr_CheckSignals()
+            continue
+        if not polled:
+            push_all()
+            if channel.spin == 0 or not worth_trying(&channel.spins):
+                return False
+            polled, idle_since = True, now
+        elif now - idle_since > channel.spin:
+            note_outcome(&channel.spins, False)
+            return False
+        let_others_run()
+
+
+cpdef list finished_among(list operations):
+    cdef Operation operation
+    return [operation for operation in operations if operation.finished]
+
+
+cdef list channels_to_drive(list operations):
+    """Among many, the quiet ones are left to the steward, so that they cost the rest nothing."""
+    cdef Operation operation
+    cdef Channel channel
+    cdef bint few = len(operations) <= FEW
+    channels = {}
+    for operation in operations:
+        if operation.channel is not None:
+            channel = <Channel?>operation.channel
+            if few or channel.hot or channel.inherited:
+                channels[channel] = None
+    return list(channels)
+
+
+cdef list spin_for_any(list operations, list channels, double deadline):
+    """Returns the operations that have finished."""
+    cdef Channel channel
+    cdef double now, idle_since = monotonic(), spin = 0
+    cdef bint moved
+    push_all()
+    for channel in channels:
+        spin = max(spin, channel.spin)
+    while True:
+        moved = False
+        for channel in channels:
+            if channel.try_drive():
+                channel.attend()
+                moved = True
+        now = monotonic()
+        if moved or now >= min(deadline, idle_since + spin):
+            finished = finished_among(operations)
+            if finished or not moved or now >= deadline:
+                return finished
+            idle_since = now
+            PyErr_CheckSignals()
+        else:
+            let_others_run()
+
+
+cpdef bint wait(Operation operation, double limit) except -1:
+    """Returns whether it finished within `limit` seconds. It is not cancelled."""
+    cdef Channel channel = operation.channel
+    cdef double deadline
+    if operation.finished:
+        return True
+    deadline = monotonic() + limit if limit < INFINITY else limit
+    if channel is not None and spin_for(operation, deadline):
+        return True
+    while not operation.finished:
+        PyErr_CheckSignals()
+        if channel is None:
+            this_thread().sleep([operation], [], deadline)
+        else:
+            sleep_on(channel, operation, deadline)
+        if monotonic() >= deadline:
+            break
+    return operation.finished
+
+
+cdef int sleep_on(Channel channel, Operation operation, double deadline) except -1:
+    cdef uint64_t moves = channel.moves
+    channel.keepers += 1
+    try:
+        this_thread().sleep([operation], [channel], deadline)
+    finally:
+        channel.keepers -= 1
+        channel.attend()
+    if not operation.finished and channel.moves != moves:
+        spin_for(operation, deadline)
+    return 0
+
+
+def wait_any(list operations, double limit):
+    """Until one has finished or `limit` seconds have passed."""
+    cdef double deadline = monotonic() + limit
+    finished = finished_among(operations)
+    while operations and not finished:
+        channels = channels_to_drive(operations)
+        finished = spin_for_any(operations, channels, deadline)
+        if not finished:
+            PyErr_CheckSignals()
+            this_thread().sleep(operations, channels, deadline)
+            finished = finished_among(operations)
+            if monotonic() >= deadline:
+                break
+
+
+def pick_finished(list given, list operations, double limit):
+    """The items of `given` whose operations have finished, after a wait for any of them."""
+    cdef Operation operation
+    picked = []
+    for index, operation in enumerate(operations):
+        if operation.finished:
+            picked.append(given[index])
+            if operation.channel is not None:  # it is likely to be busy again
+                (<Channel?>operation.channel).attend()
+    if operations and not picked:
+        raise TimeoutError(f"none of {len(given)} operations ended within {limit:g} s")
+    return picked
+
+
+cpdef abandon(Operation operation):
+    """Its caller was interrupted."""
+    cdef Channel channel = operation.channel
+    if channel is not None:
+        if channel.inherited:
+            return
+        if channel.locked_here():  # the collector closed a coroutine in the middle of a call
+            channel.call_soon(abandon, operation)
+            return
+    if not operation.cancel():
+        operation.give_back()
+
+
+cpdef conclude(Operation operation, double limit):
+    """The result, after a wait that may have run out."""
+    if not operation.finished:
+        doing = operation.describe
+        if operation.cancel():
+            raise TimeoutError(f"timed out after {limit:g} s {doing()}")
+    return operation.result()
+
+
+cpdef finish(Operation operation, timeout):
+    """Waits for its result. A timeout or an exception, such as Ctrl-C, cancels it."""
+    cdef double limit
+    try:
+        limit = check_timeout(timeout)
+        wait(operation, limit)
+    except BaseException:
+        abandon(operation)
+        raise
+    return conclude(operation, limit)

@@ -1,0 +1,162 @@
+"""The records that two sides exchange over TCP before they have a link, and their proofs.
+
+docs/wire-protocol.md gives the layouts. A record may be longer than this version knows; the rest
+is ignored, so that a later version can add to it.
+"""
+
+import enum
+import hashlib
+import hmac
+import struct
+from typing import NamedTuple
+
+from ferrule._errors import AuthenticationError, ProtocolError, printable
+from ferrule._options import MAX_PRIVATE_DATA
+
+MAGIC = b"\x89ferrule"
+VERSION = 1
+NONCE_SIZE = 16
+MAX_BODY = 8192
+TRANSPORT_CODES = {"tcp": 1, "shm": 2, "rdma": 3}
+
+_HEADER = struct.Struct("<BH")
+_HELLO = struct.Struct(f"<BBB{NONCE_SIZE}sQQBH")
+_SEAL_SIZE = 32
+
+
+class Kind(enum.IntEnum):
+    HELLO = 1
+    PROOF = 2
+    INVITE = 3
+    JOINED = 4
+    PASS = 5
+    ACCEPT = 6
+    REJECT = 7
+    REFUSE = 8
+
+
+class Refusal(enum.IntEnum):
+    VERSION = 1
+    SECRET = 2
+    TRANSPORT = 3
+
+
+class Hello(NamedTuple):
+    has_secret: bool
+    nonce: bytes
+    max_message_size: int
+    max_buffered: int
+    transports: tuple[str, ...] = ()
+    private_data: bytes = b""
+    versions: tuple[int, int] = (VERSION, VERSION)
+
+    def encode(self) -> bytes:
+        codes = bytes(TRANSPORT_CODES[name] for name in self.transports)
+        fixed = _HELLO.pack(
+            *self.versions,
+            self.has_secret,
+            self.nonce,
+            self.max_message_size,
+            self.max_buffered,
+            len(codes),
+            len(self.private_data),
+        )
+        return fixed + codes + self.private_data
+
+    @classmethod
+    def decode(cls, body: bytes) -> "Hello":
+        if len(body) < _HELLO.size:
+            raise ProtocolError(f"its hello has only {len(body)} bytes")
+        oldest, newest, flags, nonce, max_size, window, count, size = _HELLO.unpack_from(body)
+        start = _HELLO.size + count
+        if size > MAX_PRIVATE_DATA or start + size > len(body):
+            raise ProtocolError(f"its hello claims {size} bytes of private data")
+        known = [_NAMES[code] for code in body[_HELLO.size : start] if code in _NAMES]
+        transports, data = tuple(dict.fromkeys(known)), body[start : start + size]
+        return cls(bool(flags & 1), nonce, max_size, window, transports, data, (oldest, newest))
+
+
+_NAMES = {code: name for name, code in TRANSPORT_CODES.items()}
+
+
+def encode_note(code: int, data: bytes = b"") -> bytes:
+    """The body of every record but a hello and a proof: a code, and data of a stated size."""
+    return _HEADER.pack(code, len(data)) + data
+
+
+def decode_note(body: bytes) -> tuple[int, bytes]:
+    code, size = _HEADER.unpack(body[: _HEADER.size].ljust(_HEADER.size, b"\xff"))
+    if size > min(len(body) - _HEADER.size, MAX_PRIVATE_DATA):
+        raise ProtocolError(f"a record of its greeting has {len(body)} bytes and claims more")
+    return code, body[_HEADER.size : _HEADER.size + size]
+
+
+def transport_named(code: int) -> str:
+    if code not in _NAMES:
+        raise ProtocolError(f"it named the unknown transport {code}")
+    return _NAMES[code]
+
+
+class Codec:
+    """One side's view of the greeting's bytes.
+
+    After `agree`, with a secret, every record but a refusal ends in a seal: an HMAC, under a key
+    that depends on both hellos, of its direction, its number and itself. A PROOF is only that.
+    """
+
+    def __init__(self, *, is_server: bool) -> None:
+        self.unread = bytearray()
+        self._is_server = is_server
+        self._magic_sent = self._magic_seen = self._sealed = False
+        self._hellos = [b"", b""]
+        self._counts = [0, 0]
+        self._key = b""
+
+    def agree(self, secret: bytes | None) -> None:
+        transcript = b"".join(hashlib.sha256(hello).digest() for hello in self._hellos)
+        self._key = hmac.digest(secret or b"", MAGIC + transcript, "sha256")
+        self._sealed = secret is not None
+
+    def token(self, label: bytes) -> bytes:
+        return hmac.digest(self._key, b"token " + label, "sha256")
+
+    def encode(self, kind: Kind, body: bytes = b"") -> bytes:
+        if kind is Kind.HELLO:
+            self._hellos[self._is_server] = body
+        elif self._sealed and kind is not Kind.REFUSE:
+            body += self._seal(self._is_server, kind, body)
+        magic, self._magic_sent = b"" if self._magic_sent else MAGIC, True
+        return magic + _HEADER.pack(kind, len(body)) + body
+
+    def decode(self) -> tuple[Kind, bytes] | None:
+        """The next record in `unread`, or None if it is not all there."""
+        unread = self.unread
+        if not self._magic_seen:
+            if not MAGIC.startswith(unread[: len(MAGIC)]):
+                start = printable(bytes(unread), 16)
+                raise ProtocolError(f"it does not speak ferrule; it began with '{start}'")
+            if len(unread) < len(MAGIC):
+                return None
+            del unread[: len(MAGIC)]
+            self._magic_seen = True
+        if len(unread) < _HEADER.size:
+            return None
+        code, size = _HEADER.unpack_from(unread)
+        if size > MAX_BODY or not Kind.HELLO <= code <= Kind.REFUSE:
+            raise ProtocolError(f"its greeting has a record of kind {code} and {size} bytes")
+        if len(unread) < _HEADER.size + size:
+            return None
+        kind, body = Kind(code), bytes(unread[_HEADER.size : _HEADER.size + size])
+        del unread[: _HEADER.size + size]
+        if self._sealed and kind is not Kind.REFUSE:
+            body, seal = body[:-_SEAL_SIZE], body[-_SEAL_SIZE:]
+            if not hmac.compare_digest(seal, self._seal(not self._is_server, kind, body)):
+                raise AuthenticationError("its proof does not match our secret")
+        elif kind is Kind.HELLO:
+            self._hellos[not self._is_server] = body
+        return kind, body
+
+    def _seal(self, from_server: bool, kind: Kind, body: bytes) -> bytes:
+        self._counts[from_server] += 1
+        prefix = struct.pack("<?IB", from_server, self._counts[from_server], kind)
+        return hmac.digest(self._key, b"seal " + prefix + body, "sha256")

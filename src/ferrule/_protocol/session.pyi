@@ -1,0 +1,26 @@
+from typing import TypedDict
+
+from ferrule._errors import Error
+from ferrule._protocol.link import Link
+from ferrule._protocol.operation import Operation
+
+class _Counts(TypedDict):
+    messages_sent: int
+    bytes_sent: int
+    messages_received: int
+    bytes_received: int
+    bytes_buffered: int
+
+class Session:
+    @property
+    def link(self) -> Link: ...
+    @property
+    def peer(self) -> object: ...
+    @property
+    def refusal(self) -> Error | None: ...
+    @property
+    def over(self) -> bool: ...
+    def progress(self) -> None: ...
+    def close(self) -> Operation[None]: ...
+    def abort(self) -> None: ...
+    def counts(self) -> _Counts: ...

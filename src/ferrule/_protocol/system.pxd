@@ -1,0 +1,33 @@
+# The Linux calls that more than one module makes and Cython does not declare.
+
+from posix.time cimport timespec
+
+
+cdef extern from "<poll.h>" nogil:
+    enum:
+        POLLIN, POLLOUT, POLLRDHUP
+    struct pollfd:
+        int fd
+        short events
+        short revents
+    int poll(pollfd* fds, unsigned long count, int timeout)
+    int ppoll(pollfd* fds, unsigned long count, timespec* timeout, void* signals)
+
+cdef extern from "<sys/eventfd.h>" nogil:
+    enum:
+        EFD_CLOEXEC, EFD_NONBLOCK
+    int eventfd(unsigned value, int flags)
+
+cdef extern from "<sys/socket.h>" nogil:
+    enum:
+        MSG_DONTWAIT, MSG_NOSIGNAL
+    Py_ssize_t send(int fd, const void* data, size_t size, int flags)
+    Py_ssize_t recv(int fd, void* into, size_t room, int flags)
+
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
+
+cdef inline bint is_ready(int fd, short events) noexcept nogil:
+    cdef pollfd entry = pollfd(fd, events, 0)
+    return poll(&entry, 1, 0) > 0

@@ -1,0 +1,17 @@
+from libc.stdint cimport uint64_t
+
+from ferrule._protocol.operation cimport Operation
+from ferrule._protocol.receiving cimport Mode, Receive
+from ferrule._protocol.sending cimport Send
+from ferrule._protocol.session cimport Session
+
+
+cdef class Verbs(Session):
+    cdef Operation send_buffer(self, data, uint64_t tag)
+    cdef Operation start_send(self, Send send, uint64_t tag)
+    cdef int check_size(self, Py_ssize_t size) except -1
+    cdef object take(self, uint64_t tag, Mode mode, Py_buffer* view, double patience)
+    cdef object take_from_link(self, uint64_t tag, Mode mode, Py_buffer* view, double patience)
+    cdef int await_input(self, double patience) except -1
+    cdef Receive post(self, uint64_t tag, Mode mode, buffer, bint holds)
+    cdef int unpost(self, Receive receive) except -1

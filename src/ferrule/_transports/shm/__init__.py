@@ -1,0 +1,157 @@
+"""Moves a TCP meeting to shared memory: a sealed memfd, passed over an abstract Unix socket.
+
+Neither has a name in any file system, so nothing needs /dev/shm and nothing is left behind.
+"""
+
+import contextlib
+import fcntl
+import hmac
+import os
+import socket
+import struct
+from collections.abc import Iterator
+
+from ferrule._options import Options
+from ferrule._protocol.link import Link
+from ferrule._protocol.operation import Operation
+from ferrule._runtime.sockets import Acceptor, new_socket
+from ferrule._runtime.tasks import Job, readable
+from ferrule._transports.opening import TOKEN_SIZE, Meeting
+from ferrule._transports.shm.link import ShmLink
+from ferrule._transports.shm.ring import SIZE
+
+_NAME_SIZE = 16
+_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+_MAX_VISITORS = 8  # any local process can see the socket's name
+
+
+def obstacle(options: Options) -> str | None:
+    return None
+
+
+class _Invitation:
+    def __init__(self, meeting: Meeting) -> None:
+        self.details = os.urandom(_NAME_SIZE)
+        self.link: Operation[Link] = Operation()
+        self._meeting = meeting
+        self._visitors: list[Job[None]] = []
+        with _closed_on_error(new_socket(meeting.reactor, socket.AF_UNIX)) as sock:
+            sock.bind(_socket_name(self.details))
+            sock.listen(_MAX_VISITORS)
+            self._acceptor = Acceptor(meeting.reactor, sock, self._on_visitor, self._give_up)
+
+    def close(self) -> None:
+        self._acceptor.close()
+        while self._visitors:
+            self._visitors.pop().cancel()
+
+    def _give_up(self) -> None:
+        self.link.fail(OSError("the server has no file descriptors left"))
+        self.close()
+
+    def _on_visitor(self, sock: socket.socket, _address: object) -> None:
+        if len(self._visitors) == _MAX_VISITORS:
+            self._visitors.pop(0).cancel()
+        job: Job[None] = Job(self._meeting.reactor, "")
+        self._visitors.append(job.start_now(self._serve(sock)))
+
+    async def _serve(self, sock: socket.socket) -> None:
+        with sock:
+            await self._hand_over(sock)
+
+    async def _hand_over(self, sock: socket.socket) -> None:
+        while True:
+            try:
+                token = sock.recv(TOKEN_SIZE)
+                break
+            except BlockingIOError:
+                await readable(sock.fileno())
+        if self.link.finished or not hmac.compare_digest(token, self._meeting.client_token):
+            return
+        try:
+            with _new_memory() as memory:
+                socket.send_fds(sock, [self._meeting.server_token], [memory], socket.MSG_NOSIGNAL)
+                self.link.succeed(_new_link(sock, memory, is_server=True))
+        except OSError as error:
+            self.link.fail(OSError(str(error)))
+
+
+async def invite(meeting: Meeting) -> _Invitation:
+    return _Invitation(meeting)
+
+
+async def join(meeting: Meeting, details: bytes) -> Link:
+    if len(details) != _NAME_SIZE:
+        raise OSError("the server's invitation is malformed")
+    with new_socket(meeting.reactor, socket.AF_UNIX) as sock:
+        try:
+            sock.connect(_socket_name(details))
+        except ConnectionRefusedError:
+            raise OSError("the peer is on another host, or in another network namespace") from None
+        sock.send(meeting.client_token, socket.MSG_NOSIGNAL)
+        token, memory = await _receive_memory(sock)
+        try:
+            if not hmac.compare_digest(token, meeting.server_token):
+                raise OSError("the local socket is not the server's")
+            seals = fcntl.fcntl(memory, fcntl.F_GET_SEALS)
+            if seals & _SEALS != _SEALS or os.fstat(memory).st_size != SIZE:
+                raise OSError("the server's shared memory is unsealed or of the wrong size")
+            return _new_link(sock, memory, is_server=False)
+        finally:
+            os.close(memory)
+
+
+async def _receive_memory(sock: socket.socket) -> tuple[bytes, int]:
+    while True:
+        await readable(sock.fileno())
+        with contextlib.suppress(BlockingIOError):
+            room = socket.CMSG_LEN(4)
+            token, extras, _, _ = sock.recvmsg(TOKEN_SIZE, room, socket.MSG_CMSG_CLOEXEC)
+            for level, kind, data in extras:
+                if (level, kind, len(data)) == (socket.SOL_SOCKET, socket.SCM_RIGHTS, 4):
+                    return token, struct.unpack("i", data)[0]
+            raise OSError("no shared memory came; one side may be out of file descriptors")
+
+
+def _socket_name(details: bytes) -> bytes:
+    return b"\0ferrule-" + details.hex().encode()
+
+
+@contextlib.contextmanager
+def _closed_on_error(sock: socket.socket) -> Iterator[socket.socket]:
+    try:
+        yield sock
+    except BaseException:
+        sock.close()
+        raise
+
+
+@contextlib.contextmanager
+def _new_memory() -> Iterator[int]:
+    memory = os.memfd_create("ferrule", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.ftruncate(memory, SIZE)
+        fcntl.fcntl(memory, fcntl.F_ADD_SEALS, _SEALS)
+        yield memory
+    finally:
+        os.close(memory)
+
+
+def _new_link(sock: socket.socket, memory: int, *, is_server: bool) -> Link:
+    pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    slow_path = None
+    # Root could copy from another user, who could then steer that at a setuid program.
+    if not pid or uid != os.geteuid():
+        whose = "another user's" if pid else "in another PID namespace"
+        pid, slow_path = 0, f"the peer is {whose}, so large messages take two copies"
+    splits = bool(pid) and _visible_in_proc(pid)
+    return ShmLink(sock.detach(), memory, is_server, pid, splits, slow_path)
+
+
+def _visible_in_proc(pid: int) -> bool:
+    """Calling off the peer's share of a copy needs its threads' states, under their own ids."""
+    try:
+        same_ids = os.readlink(f"/proc/{pid}/ns/pid") == os.readlink("/proc/self/ns/pid")
+        return same_ids and os.readlink("/proc/self") == str(os.getpid())
+    except OSError:
+        return False

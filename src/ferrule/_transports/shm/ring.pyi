@@ -1,0 +1,5 @@
+from ferrule._protocol.link import Link
+
+SIZE: int
+
+class RingLink(Link): ...

@@ -1,0 +1,6 @@
+from ferrule._protocol.link import Link
+
+class TcpLink(Link):
+    def __init__(self, fd: int, peer_timeout: float, early: bytes = ...) -> None: ...
+
+def keep_alive(fd: int, peer_timeout: float) -> None: ...

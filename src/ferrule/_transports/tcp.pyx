@@ -1,0 +1,225 @@
+"""The TCP link. Large bodies go straight between the user's buffer and the socket."""
+
+cimport cython
+from libc.errno cimport EAGAIN, EINTR, errno
+from libc.stdint cimport uint8_t, uint32_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy, memset, strerror
+from posix cimport unistd
+from posix.ioctl cimport ioctl
+from posix.uio cimport iovec, readv
+
+from ferrule._protocol.link cimport Link
+from ferrule._protocol.native cimport monotonic
+from ferrule._protocol.system cimport MSG_DONTWAIT, MSG_NOSIGNAL, POLLIN, POLLOUT, recv
+from ferrule._transports.gather cimport Gather, add_to, close_gather, open_gather, push
+
+
+cdef extern from "<sys/socket.h>" nogil:
+    struct msghdr:
+        iovec* msg_iov
+        size_t msg_iovlen
+    Py_ssize_t sendmsg(int fd, msghdr* message, int flags)
+    int getsockopt(int fd, int level, int name, void* value, unsigned* size)
+    int setsockopt(int fd, int level, int name, void* value, unsigned size)
+    enum:
+        SOL_SOCKET, SO_KEEPALIVE
+
+cdef extern from "<linux/tcp.h>" nogil:
+    struct tcp_info:
+        uint8_t tcpi_retransmits
+        uint8_t tcpi_probes
+        uint32_t tcpi_segs_in
+    enum:
+        TCP_INFO, TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_KEEPCNT
+
+cdef extern from "<linux/sockios.h>" nogil:
+    enum:
+        SIOCOUTQ
+
+cdef enum:
+    IPPROTO_TCP = 6
+    TCP_RTO_MAX_MS = 44  # since Linux 6.15
+    STAGE = 24 << 10
+    DIRECT_READ = 4096
+    AFTER_BODY = 256  # read along with a body: its COMMIT, and the frames that open the next
+    LONG_CALL = 64 << 10  # worth releasing the GIL for
+    MAX_GATHERED = 4096
+    BURST = 4  # writes that go at once before gathering starts
+
+cdef double BURST_GAP = 10e-6
+
+
+@cython.final
+cdef class TcpLink(Link):
+    cdef char* stage
+    cdef Py_ssize_t stage_start
+    cdef Py_ssize_t staged
+    cdef Gather gather
+    cdef int burst
+    cdef double last_write
+    cdef int write_error
+    cdef str lost
+    cdef double peer_timeout
+    cdef bint in_flight
+    cdef uint32_t segments_seen
+    cdef double last_heard
+
+    def __init__(self, int fd, double peer_timeout, bytes early=b""):
+        """Takes over `fd`. `early` is what was read along with the greeting."""
+        self.name, self.fd, self.peer_timeout = "tcp", fd, peer_timeout
+        open_gather(&self.gather, fd)
+        self.stage = <char*>malloc(max(STAGE, len(early)))
+        if self.stage == NULL:
+            raise MemoryError
+        self.staged = len(early)
+        memcpy(self.stage, <char*>early, self.staged)
+        keep_alive(fd, peer_timeout)
+
+    def __dealloc__(self):
+        self.release()
+
+    cdef Py_ssize_t write(self, iovec* pieces, int count) except -1:
+        cdef msghdr message
+        cdef Py_ssize_t size = 0, sent
+        cdef int index, error
+        for index in range(count):
+            size += pieces[index].iov_len
+        self.in_flight = True
+        if size <= MAX_GATHERED and self.in_burst() and add_to(&self.gather, pieces, count, size):
+            return size
+        if self.write_error or not push(&self.gather):
+            return 0
+        memset(&message, 0, sizeof(message))
+        message.msg_iov, message.msg_iovlen = pieces, count
+        if size > LONG_CALL:
+            with nogil:
+                sent = sendmsg(self.fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
+                error = errno
+        else:
+            sent = sendmsg(self.fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
+            error = errno
+            self.last_write = monotonic()
+        if sent < 0 and error != EAGAIN and error != EINTR:
+            self.write_error = error
+        return max(sent, 0)
+
+    cdef inline bint in_burst(self) noexcept:
+        if self.gather.size:
+            return True
+        self.burst = self.burst + 1 if monotonic() - self.last_write < BURST_GAP else 0
+        return self.burst >= BURST and not self.write_error
+
+    cdef bint work(self) except -1:
+        self.burst = 0
+        if self.gather.size:
+            push(&self.gather)
+        return False
+
+    cdef Py_ssize_t peek(self, char** data) except -1:
+        cdef Py_ssize_t count
+        if self.staged == 0 and self.ended is None:
+            self.work()
+            self.stage_start = 0
+            count = recv(self.fd, self.stage, STAGE, MSG_DONTWAIT)
+            self.staged = self.received(count, errno)
+        data[0] = self.stage + self.stage_start
+        return self.staged
+
+    cdef int consume(self, Py_ssize_t count) except -1:
+        self.stage_start += count
+        self.staged -= count
+        return 0
+
+    cdef Py_ssize_t read(self, char* into, Py_ssize_t room) except -1:
+        cdef iovec pieces[2]
+        cdef Py_ssize_t count
+        cdef int error
+        if self.staged or room < DIRECT_READ or self.ended is not None:
+            return Link.read(self, into, room)
+        pieces[0] = iovec(into, room)
+        pieces[1] = iovec(self.stage, AFTER_BODY)
+        if room > LONG_CALL:
+            with nogil:
+                count = readv(self.fd, pieces, 2)
+                error = errno
+        else:
+            count = readv(self.fd, pieces, 2)
+            error = errno
+        count = self.received(count, error)
+        self.stage_start, self.staged = 0, max(0, count - room)
+        return min(count, room)
+
+    cdef Py_ssize_t received(self, Py_ssize_t count, int error) except -1:
+        if count > 0:
+            return count
+        if count == 0:
+            error = self.write_error  # which the kernel reports only once
+        elif error == EAGAIN or error == EINTR:
+            self.ended = self.lost
+            return 0
+        self.ended = strerror(error).decode("ascii", "replace") if error else "it died or aborted"
+        return 0
+
+    cdef int arm(self, bint writing) except -1:
+        if self.staged or self.lost is not None:
+            return 0
+        return POLLIN | POLLOUT if writing else POLLIN
+
+    cdef bint delivered(self) except -1:
+        cdef int unacknowledged = 0
+        ioctl(self.fd, SIOCOUTQ, &unacknowledged)
+        return unacknowledged == 0 and self.gather.size == 0
+
+    cdef int check(self, double now) except -1:
+        """Keepalive is silent while data waits, so then we look for unanswered retries.
+
+        TCP_USER_TIMEOUT would do that, but it also ends a live peer that is not reading.
+        """
+        cdef tcp_info info
+        cdef unsigned size = sizeof(info)
+        if not self.in_flight:
+            return 0
+        if self.delivered():
+            self.in_flight, self.last_heard = False, 0
+            return 0
+        memset(&info, 0, size)
+        getsockopt(self.fd, IPPROTO_TCP, TCP_INFO, &info, &size)
+        if info.tcpi_segs_in != self.segments_seen or not self.last_heard:
+            self.segments_seen, self.last_heard = info.tcpi_segs_in, now
+        elif now - self.last_heard >= self.peer_timeout:
+            if info.tcpi_retransmits >= 2 or info.tcpi_probes >= 2:
+                self.lost = f"its host has not answered for {self.peer_timeout:g} s (peer_timeout)"
+        return 0
+
+    cdef void release(self) noexcept:
+        if self.fd >= 0:
+            close_gather(&self.gather)
+            unistd.close(self.fd)
+        free(self.stage)
+        self.fd, self.stage, self.staged = -1, NULL, 0
+
+    cpdef close(self):
+        self.release()
+
+    cpdef disown(self):
+        unistd.close(self.fd)
+        self.fd = -1
+
+
+cdef void set_option(int fd, int level, int name, double value) noexcept:
+    cdef int number = <int>value
+    setsockopt(fd, level, name, &number, sizeof(number))
+
+
+cpdef void keep_alive(int fd, double peer_timeout) noexcept:
+    """Has the kernel end an idle socket about `peer_timeout` after its peer last answered."""
+    cdef double interval = <int>min(max(1.0, peer_timeout / 8), 3600.0)
+    cdef double probes = <int>min(max(2.0, peer_timeout / interval / 2), 127.0)
+    cdef double idle = min(max(1.0, peer_timeout - probes * interval), 32767.0)
+    set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1)
+    set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, interval)
+    set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, probes)
+    set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, idle)
+    # Probes of a full window otherwise back off to two minutes apart.
+    set_option(fd, IPPROTO_TCP, TCP_RTO_MAX_MS, 1000 * min(max(2.0, peer_timeout / 4), 120.0))
