@@ -14,7 +14,7 @@ from ferrule._options import Options
 from ferrule._protocol.operation import Operation
 from ferrule._runtime.listening import Caller, Door
 from ferrule._runtime.reactor import Reactor, log
-from ferrule._runtime.tasks import Job, Task, outcome, submit
+from ferrule._runtime.tasks import Job, Task, outcome, submit, when_finished
 
 _MANAGERS = {"tcp": "ferrule.compat.ucx._sockcm", "rdma": "ferrule.compat.ucx._rdmacm"}
 
@@ -98,6 +98,7 @@ class Session(abc.ABC):
 
     def close(self) -> Task[None]:
         job: Job[None] = Job(self.reactor, f"disconnecting from {self.peer_address}")
+        when_finished(self.reactor, job, self.end)  # also if it is cancelled
         return job.start(self._disconnect())
 
     async def _disconnect(self) -> None:
@@ -109,8 +110,7 @@ class Session(abc.ABC):
                 await outcome(self.wait_closed())
         except Error as error:  # nothing was in flight, so a lost peer costs nothing
             log.debug("%s", error)
-        finally:
-            self.end()
+        self.end()
 
     def _watch(self, task: Task[None]) -> None:
         if self.ended:

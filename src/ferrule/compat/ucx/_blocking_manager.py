@@ -1,0 +1,76 @@
+"""UCX's connection managers, for threads."""
+
+from ferrule._address import AddressLike
+from ferrule._engine.waiting import check_timeout, finish
+from ferrule._fronts import blocking
+from ferrule._fronts.closing import Closing
+from ferrule._options import BACKLOG, CLOSE_TIMEOUT, CONNECT_TIMEOUT, Buffer
+from ferrule.compat.ucx import _handshake
+from ferrule.compat.ucx._handshake import DEFAULTS, ConnectionBase, UcxRequest
+
+
+class Connection(ConnectionBase, Closing):
+    """A handshake that was accepted. It carries no messages."""
+
+    def confirm(self, *, timeout: float | None = None) -> None:
+        """After `connect(confirm=False)`: lets the server's `accept` return. May be repeated.
+
+        Raises `PeerLost` if the server has gone.
+        """
+        check_timeout(timeout)
+        finish(self._session.confirm(), timeout)
+
+    def wait_closed(self, *, timeout: float | None = None) -> None:
+        """Returns once either side has disconnected. Raises `PeerLost` after a reset."""
+        check_timeout(timeout)
+        finish(self._session.wait_closed(), timeout)
+
+    def close(self, *, timeout: float | None = CLOSE_TIMEOUT) -> None:
+        """Disconnects and waits for the peer to do so. A timeout still frees everything."""
+        check_timeout(timeout)
+        finish(self._start_close(), timeout)
+
+
+class Request(blocking.Request[Connection], UcxRequest):
+    """Its `accept` returns once the client has confirmed."""
+
+
+class Listener(blocking.Listener[Connection]):
+    def next_request(self, *, timeout: float | None = None) -> Request:
+        """Returns the caller that has waited longest."""
+        check_timeout(timeout)
+        return Request(finish(self._door.next_request(), timeout), Connection, self)
+
+
+def listen(
+    address: AddressLike,
+    *,
+    backlog: int = BACKLOG,
+    timeout: float | None = None,
+    peer_timeout: float = DEFAULTS.peer_timeout,
+    handshake_timeout: float = DEFAULTS.handshake_timeout,
+) -> Listener:
+    """Listens for UCX's socket connection manager at tcp://, or for its RDMA one at rdma://."""
+    check_timeout(timeout)
+    options = _handshake.parse_timeouts(peer_timeout, handshake_timeout)
+    door = finish(_handshake.start_listen(address, backlog, options), timeout)
+    return Listener(door, Connection)
+
+
+def connect(
+    address: AddressLike,
+    *,
+    private_data: Buffer = b"",
+    source: AddressLike | None = None,
+    confirm: bool = True,
+    timeout: float | None = CONNECT_TIMEOUT,
+    peer_timeout: float = DEFAULTS.peer_timeout,
+) -> Connection:
+    """Returns a connection once the server at tcp:// or rdma:// has accepted.
+
+    With `confirm=False` the server waits until the caller has read its data and calls `confirm`.
+    Raises `Rejected`, a plain ConnectionRefusedError if nobody is listening, or `MessageTooLarge`.
+    """
+    check_timeout(timeout)
+    task = _handshake.start_connect(address, private_data, source, confirm, peer_timeout)
+    return Connection(finish(task, timeout))
