@@ -24,6 +24,7 @@ from ferrule._fronts.blocking import (
     wait,
 )
 from ferrule._fronts.shared import ANY
+from ferrule._node import Node
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "Error",
     "Listener",
     "MessageTooLarge",
+    "Node",
     "Operation",
     "PeerLost",
     "ProtocolError",

@@ -1,6 +1,7 @@
 """ferrule for asyncio and uvloop: the same names, with whatever can wait awaited."""
 
 from ferrule._address import Address
+from ferrule._aio_node import Node
 from ferrule._errors import (
     AccessDenied,
     AuthenticationError,
@@ -36,6 +37,7 @@ __all__ = [
     "Error",
     "Listener",
     "MessageTooLarge",
+    "Node",
     "Operation",
     "PeerLost",
     "ProtocolError",
