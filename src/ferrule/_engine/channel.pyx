@@ -89,7 +89,7 @@ cdef class Channel(Verbs):
         cdef Watcher watcher
         cdef int events
         try:
-            events = 0 if self.link.ended is not None else self.link.arm(self.outbox.writing())
+            events = self.arm()
         except (OSError, MemoryError) as error:
             return self.on_fault(error)
         if events != self.events or events == 0:

@@ -162,7 +162,7 @@ cdef class Access:
         elif not request.number:
             self.waiting.remove(request)
         elif request.landing is not None:
-            self.link.stop_fetch()
+            self.link.call_off_fetch()
             request.landing.discards = True
         elif request.put is not None and self.outbox.withdraw(request.put):
             del self.asked[request.number]

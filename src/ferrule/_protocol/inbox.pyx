@@ -217,7 +217,7 @@ cdef class Inbox:
         box = self.find(receive.tag)
         if box.message is not None and box.message.receiver is receive:
             if box.message.in_user_buffer and not box.message.whole:
-                self.link.stop_fetch()
+                self.link.call_off_fetch()
             box.message.unbind()
         self.retire(box, receive)
         return self.match(receive.tag, box)
@@ -243,7 +243,7 @@ cdef class Inbox:
             elif not message.whole:
                 if message.receiver is None:
                     if receive.mode == INTO and message.started:
-                        self.link.stop_fetch()
+                        self.link.call_off_fetch()
                     message.bind(receive)
                     if not message.started:
                         self.unasked.append(message)

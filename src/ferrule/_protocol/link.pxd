@@ -25,6 +25,7 @@ cdef class Link:
     cdef bint cheap_peek  # an empty peek makes no system call
     cdef Py_ssize_t min_loan  # smaller pieces are streamed; 0 if the link does not lend
     cdef Py_ssize_t max_loan
+    cdef bint fetch_pending  # kept by the protocol: the last fetch returned 0
 
     # Takes as many bytes as there is room for, and returns that count. What is taken arrives
     # with no further call. A dead link takes nothing; `ended` reports that in due course.
@@ -60,6 +61,7 @@ cdef class Link:
                           Py_ssize_t size) except -1
     # On return nothing more lands, even if that means ending the link. Harmless when idle.
     cdef int stop_fetch(self) except -1
+    cdef int call_off_fetch(self) except -1  # how the protocol calls stop_fetch
 
     # One-sided access that needs nothing from the target, on links that have it. Without it the
     # protocol asks the peer. `share` returns a handle for `unshare`, or None if it cannot.

@@ -49,6 +49,10 @@ cdef class Link:
     cdef int stop_fetch(self) except -1:
         return 0
 
+    cdef int call_off_fetch(self) except -1:
+        self.fetch_pending = False
+        return self.stop_fetch()
+
     cdef object share(self, char* data, Py_ssize_t size, bint writable, uint64_t* key):
         return None
 

@@ -305,7 +305,7 @@ cdef class Outbox:
             count = 1
         if body and send is None:
             body = min(body, MAX_SMALL)
-            pieces[count] = iovec(zeros, body)
+            pieces[count] = iovec(&zeros[0], body)
             count += 1
         elif body:
             count += send.gather(pieces + count, MAX_PIECES, &body)

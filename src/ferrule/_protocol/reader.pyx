@@ -127,6 +127,7 @@ cdef class Reader:
             count = self.link.fetch(
                 into, self.frame.arguments[0] + self.loan_fetched, self.frame.arguments[1], count
             )
+        self.link.fetch_pending = count == 0
         if count != REFUSED:
             self.loan_fetched += count
             self.transfer.advance(count)

@@ -129,7 +129,7 @@ cdef class Regions:
                 if self.outbox.withdraw(reply) and exposure is not None:
                     self.spool.frame(OUTCOME, reply.number, &status, 1)
         if put is not None and exposure is not None and put.exposure is exposure:
-            self.link.stop_fetch()
+            self.link.call_off_fetch()
             put.discards, put.status = True, UNKNOWN_KEY
         return 0
 

@@ -33,6 +33,7 @@ cdef class Session:
     cdef int release_link(self, error) except -1
 
     cdef int turn(self, Operation until) except -1
+    cdef int arm(self) except -1
     cdef int push(self) except -1
     cdef bint read(self, Operation until) except -1
     cdef bint write(self) except -1

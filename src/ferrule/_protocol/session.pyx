@@ -84,6 +84,12 @@ cdef class Session:
             self.on_fault(error)
         return 0
 
+    cdef int arm(self) except -1:
+        """The poll events to sleep on, or 0 if a turn has work to do now."""
+        if self.link.ended is not None or (self.reader.loan_size and not self.link.fetch_pending):
+            return 0
+        return self.link.arm(self.outbox.writing())
+
     cdef int push(self) except -1:
         """The writing part of a turn."""
         if not self.over:
