@@ -1,0 +1,139 @@
+"""Every test here runs against a second process, on each transport and through each front.
+
+On the host the transports are tcp and shm. In the RDMA guest, which is slow, they are `rdma://`
+with blocking calls, and RDMA after meeting over TCP with asyncio.
+"""
+
+import os
+from typing import NamedTuple
+
+import pytest
+
+from tests.contract.fronts import open_front
+from tests.contract.remote import PATIENCE, Remote
+
+GUEST = os.environ.get("RDMA_VM_A")
+FRONTS = ("blocking", "asyncio", "uvloop")
+
+
+class Route(NamedTuple):
+    transport: str
+    front: str
+    address: str  # to listen on
+    options: dict  # for both sides
+    source: str | None = None
+
+    @property
+    def direct(self):
+        return self.address.startswith("rdma://")
+
+
+if GUEST:
+    SOURCE = os.environ["RDMA_VM_B"]
+    ROUTES = [
+        Route("rdma", "blocking", f"rdma://{GUEST}:0", {}, SOURCE),
+        Route("rdma", "asyncio", f"{GUEST}:0", {"transports": ["rdma"]}, SOURCE),
+    ]
+else:
+    ROUTES = [
+        Route(name, front, f"{name}://127.0.0.1:0", {})
+        for name in ("tcp", "shm")
+        for front in FRONTS
+    ]
+
+
+@pytest.fixture(params=ROUTES, ids=lambda route: f"{route.transport}-{route.front}")
+def route(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def kept():
+    fronts, remotes = {}, {}
+    yield fronts, remotes
+    for remote in remotes.values():
+        remote.kill()
+    for name in fronts.keys() - {"blocking"}:
+        fronts[name].loop.close()
+
+
+@pytest.fixture
+def front(route, kept):
+    if route.front not in kept[0]:
+        kept[0][route.front] = open_front(route.front)
+    return kept[0][route.front]
+
+
+@pytest.fixture
+def remote(route, kept):
+    remotes = kept[1]
+    if route.front not in remotes:
+        remotes[route.front] = Remote(route.front)
+    remote = remotes[route.front]
+    yield remote
+
+    def tidy(state):
+        if "connection" in state:
+            state.pop("connection").abort()
+        if "listener" in state:
+            state.pop("listener").close()
+
+    if remote.busy or remote.process.poll() is not None:
+        remotes.pop(route.front).kill()
+    else:
+        remote.call(tidy)
+
+
+@pytest.fixture
+def serve(route, remote):
+    """Has the other process listen, as `listener`, and returns the address."""
+
+    def serve(**options):
+        address, options = route.address, {**route.options, **options}
+
+        def listen(front, state):
+            state["listener"] = front.listen(address, **options)
+            return str(state["listener"].address)
+
+        return remote.call(listen)
+
+    return serve
+
+
+@pytest.fixture
+def dial(route, front):
+    connections = []
+
+    def dial(address, **options):
+        options = {"source": route.source, "timeout": PATIENCE, **route.options, **options}
+        connections.append(front.connect(address, **options))
+        return connections[-1]
+
+    yield dial
+    for connection in connections:
+        connection.abort()
+
+
+@pytest.fixture
+def connect(serve, dial, remote):
+    """Returns our end of a new connection. The other process has its own as `connection`."""
+
+    def connect(**options):
+        address = serve(**options)
+        remote.start(lambda listener, state: state.update(connection=listener.accept()))
+        connection = dial(address, **options)
+        remote.result()
+        return connection
+
+    return connect
+
+
+@pytest.fixture
+def connection(connect):
+    return connect()
+
+
+@pytest.fixture
+def large():
+    """A size that takes several pieces on every link."""
+    return (2 << 20) + 12345 if GUEST else (40 << 20) + 12345
