@@ -2,10 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 COMPILED := $(shell find src -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
+# The name changes when rdma-core's headers are installed, so that the next build takes them in.
+BUILT := $(VENV)/built$(if $(wildcard /usr/include/rdma/rdma_cma.h),,-without-rdma)
 
 .PHONY: build demo test lint bench clean
+.SILENT: $(BIN)/python $(VENV)/installed $(BUILT)
 
-build: $(VENV)/built
+build: $(BUILT)
 
 demo: build
 	$(BIN)/python -m ferrule bench
@@ -27,18 +30,18 @@ clean:
 	rm -rf $(VENV) build dist src/*.egg-info
 	find src tests -name '*.so' -delete
 
-# Debian's Python lacks ensurepip until python3-venv is installed.
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); exit 1; }
+	tools/make-venv $(PYTHON) $(VENV) || { rm -rf $(VENV); exit 1; }
 
 # The extensions are compiled in place first, so that a change rebuilds only what it touches.
 $(VENV)/installed: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q 'setuptools>=77' 'Cython>=3.1'
+	@echo "Compiling ferrule. The first time, this takes a minute or two."
 	$(BIN)/python setup.py -q build_ext --inplace
 	FERRULE_PREBUILT=1 $(BIN)/pip install -q --no-build-isolation -e .
 	touch $@
 
-$(VENV)/built: $(VENV)/installed setup.py $(COMPILED)
+$(BUILT): $(VENV)/installed setup.py $(COMPILED)
 	$(BIN)/python setup.py -q build_ext --inplace
 	touch $@
 

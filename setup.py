@@ -1,6 +1,7 @@
 """Compiles every .pyx under src/; those of the RDMA transport only if its headers are there.
 
 FERRULE_RDMA=0 leaves RDMA out, and FERRULE_RDMA=1 makes missing headers an error.
+An -O option in CFLAGS replaces ours.
 FERRULE_PREBUILT=1 compiles nothing, for an editable install whose extensions are in place.
 """
 
@@ -17,6 +18,7 @@ from setuptools import Extension, setup
 SOURCE = Path("src")
 RDMA = SOURCE / "ferrule/_transports/rdma"
 HEADERS = SOURCE / "ferrule/_protocol"
+CFLAGS = shlex.split(os.environ.get("CFLAGS", ""))
 
 
 def wants_rdma() -> bool:
@@ -24,7 +26,7 @@ def wants_rdma() -> bool:
         return choice != "0"
     compiler = shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC"))
     probe = subprocess.run(
-        [*compiler, *shlex.split(os.environ.get("CFLAGS", "")), "-E", "-"],
+        [*compiler, *CFLAGS, "-E", "-"],
         input=b"#include <rdma/rdma_cma.h>\n#include <infiniband/verbs.h>\n",
         capture_output=True,
         check=False,
@@ -42,20 +44,27 @@ def extension(path: Path) -> Extension:
         depends=[str(header) for header in HEADERS.glob("*.h")],
         define_macros=[("_GNU_SOURCE", "1")],
         libraries=["rdmacm", "ibverbs"] if RDMA in path.parents else [],
-        extra_compile_args=["-O2", "-g1"],
+        extra_compile_args=[] if any(flag.startswith("-O") for flag in CFLAGS) else ["-O2", "-g1"],
     )
 
 
-rdma = wants_rdma()
-paths = [path for path in sorted(SOURCE.rglob("*.pyx")) if rdma or RDMA not in path.parents]
-if os.environ.get("FERRULE_PREBUILT"):
-    paths = []
-setup(
-    ext_modules=cythonize(
-        [extension(path) for path in paths],
-        build_dir="build/cython",
-        include_path=[str(SOURCE)],
-        compiler_directives={"language_level": 3, "auto_pickle": False, "cdivision": True},
-    ),
-    options={"build_ext": {"parallel": os.cpu_count()}},
-)
+def sources() -> list[Path]:
+    if os.environ.get("FERRULE_PREBUILT"):
+        return []
+    rdma = wants_rdma()
+    return [path for path in sorted(SOURCE.rglob("*.pyx")) if rdma or RDMA not in path.parents]
+
+
+if __name__ == "__main__":  # Cython's worker processes may import this file
+    cores = len(os.sched_getaffinity(0))
+    setup(
+        ext_modules=cythonize(
+            [extension(path) for path in sources()],
+            build_dir="build/cython",
+            include_path=[str(SOURCE)],
+            compiler_directives={"language_level": 3, "auto_pickle": False, "cdivision": True},
+            nthreads=cores,
+            quiet=True,
+        ),
+        options={"build_ext": {"parallel": cores}},
+    )
