@@ -1,0 +1,99 @@
+"""`ferrule bench`: latency and bandwidth by size, over each transport that can be had."""
+
+import argparse
+import contextlib
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+
+from ferrule._cli.arguments import read_secret
+from ferrule._cli.failures import Exit, Failure, step
+from ferrule._cli.local import local_server
+from ferrule._cli.output import Progress, Report, bandwidth_text, show, size_text, table, time_text
+from ferrule._cli.service import ECHO, SINK, TRANSPORTS, Payloads, Server, round_trips, stream
+
+
+def run(given: argparse.Namespace) -> None:
+    scheme, marked, _ = (given.address or "").strip().lower().partition("://")
+    demanded = given.transports or ([scheme] if marked and scheme in TRANSPORTS else [])
+    transports = list(dict.fromkeys(demanded or TRANSPORTS))
+    report: Report = {"peer": given.address, "results": [], "missing": {}, "slow_paths": {}}
+    secret, payloads = read_secret(given), Payloads(max(given.sizes))
+    with Progress(len(transports) * len(given.sizes)) as progress:
+        for index, transport in enumerate(transports):
+            try:
+                with _server(given, transport, secret) as server:
+                    for done, size in enumerate(_measure(server, given, payloads, report)):
+                        label = f"{transport}, {size_text(size)}"
+                        progress.show(index * len(given.sizes) + done, label)
+            except Failure as failure:
+                if demanded or failure.status is not Exit.UNAVAILABLE:
+                    raise
+                report["missing"][transport] = failure.reason
+    if not report["results"]:
+        raise Failure("connecting", "; ".join(report["missing"].values()), Exit.UNAVAILABLE)
+    show(report, given.json, _describe)
+
+
+def _server(
+    given: argparse.Namespace, transport: str, secret: bytes | None
+) -> AbstractContextManager[Server]:
+    if given.address is None:
+        return local_server(transport, given.timeout)
+    return contextlib.nullcontext(Server(given.address, [transport], secret, given.timeout))
+
+
+def _measure(
+    server: Server, given: argparse.Namespace, payloads: Payloads, report: Report
+) -> Iterator[int]:
+    """Adds to the report, and yields each size as it begins."""
+    with server.connect(ECHO) as echo, server.connect(SINK) as sink:
+        for size in given.sizes:
+            yield size
+            pair = payloads.of(size)
+            with step(f"exchanging messages of {size_text(size)} over {echo.transport}"):
+                latency = _median(round_trips(echo, pair, given.timeout), given.duration) / 2
+                stream(sink, pair[0], 0, given.timeout)  # the server sizes its buffer
+                rate = stream(sink, pair[1], given.duration, given.timeout)
+            report["results"].append(
+                {
+                    "transport": echo.transport,
+                    "size": size,
+                    "latency_seconds": latency,
+                    "bytes_per_second": rate * size,
+                    "messages_per_second": rate,
+                }
+            )
+        if slow_path := echo.stats()["slow_path"]:
+            report["slow_paths"][echo.transport] = slow_path
+
+
+def _median(trips: Iterator[float], duration: float) -> float:
+    next(trips)  # the first one pays for page faults
+    end = time.perf_counter() + duration
+    times = [next(trips)]
+    while time.perf_counter() < end:
+        times.append(next(trips))
+    return statistics.median(times)
+
+
+def _describe(report: Report) -> Iterator[str]:
+    rows = [
+        (
+            result["transport"],
+            size_text(result["size"]),
+            time_text(result["latency_seconds"]),
+            bandwidth_text(result["bytes_per_second"]),
+            f"{result['messages_per_second']:,.0f}",
+        )
+        for result in report["results"]
+    ]
+    yield from table([("transport", "size", "latency", "bandwidth", "messages/s"), *rows])
+    yield ""
+    yield f"The peer was {report['peer'] or 'a second process on this host'}."
+    yield "Latency is half the median round trip. Every echo matched what was sent."
+    for transport, reason in report["slow_paths"].items():
+        yield f"{transport} took a slow path: {reason}"
+    for transport, reason in report["missing"].items():
+        yield f"{transport} is missing: {reason}"
