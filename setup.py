@@ -14,6 +14,7 @@ from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCE = Path("src")
 RDMA = SOURCE / "ferrule/_transports/rdma"
@@ -55,16 +56,24 @@ def sources() -> list[Path]:
     return [path for path in sorted(SOURCE.rglob("*.pyx")) if rdma or RDMA not in path.parents]
 
 
-if __name__ == "__main__":  # Cython's worker processes may import this file
-    cores = len(os.sched_getaffinity(0))
-    setup(
-        ext_modules=cythonize(
-            [extension(path) for path in sources()],
+class BuildExtensions(build_ext):
+    """Runs Cython only when something is to be compiled, not for an sdist or for metadata."""
+
+    def run(self) -> None:
+        self.parallel = len(os.sched_getaffinity(0))
+        translated = cythonize(
+            self.extensions,
             build_dir="build/cython",
             include_path=[str(SOURCE)],
             compiler_directives={"language_level": 3, "auto_pickle": False, "cdivision": True},
-            nthreads=cores,
+            nthreads=self.parallel,
             quiet=True,
-        ),
-        options={"build_ext": {"parallel": cores}},
-    )
+        )
+        by_name = {result.name: result for result in translated}
+        for ours in self.extensions:
+            ours.sources, ours.depends = by_name[ours.name].sources, by_name[ours.name].depends
+        super().run()
+
+
+if __name__ == "__main__":  # Cython's worker processes may import this file
+    setup(ext_modules=list(map(extension, sources())), cmdclass={"build_ext": BuildExtensions})
