@@ -63,6 +63,32 @@ def test_an_address_that_peers_could_not_use_is_refused(address):
         ucx.Interface(address)
 
 
+def test_the_loopback_address_of_another_host_is_logged(one, other, caplog):
+    one.connect(other.device_address[:14], other.iface_address)
+    assert "another host" not in caplog.text
+    one.connect(other.device_address[:2] + bytes(16), other.iface_address)
+    assert "another host's loopback" in caplog.text
+
+
+def test_a_forked_child_cannot_use_or_end_its_parents_endpoint(one):
+    script = f"""
+import os, ferrule
+from ferrule.compat import ucx
+with ucx.Interface("127.0.0.1:0") as interface:
+    endpoint = interface.connect(*{one.addresses!r})
+    if os.fork() == 0:
+        try:
+            endpoint.send(1, b"child")
+        except ferrule.Error:
+            endpoint.close()
+            raise SystemExit(7)
+    assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
+    endpoint.send(1, b"parent")
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=WAIT)
+    assert one.next_message() == (1, b"parent")
+
+
 def test_a_handler_that_raises_is_logged_and_stops_nothing(one, other, caplog):
     other.on(0, lambda payload: 1 / 0)
     endpoint = one.connect(*other.addresses)

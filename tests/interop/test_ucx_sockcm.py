@@ -140,19 +140,29 @@ def test_a_request_that_is_dropped_or_left_is_rejected(listener, peer):
         request.accept()
 
 
+def test_a_client_that_never_confirms_does_not_hold_up_the_next(peer, pool):
+    with ucx.listen("tcp://127.0.0.1:0", handshake_timeout=2) as listener:
+        accepting = pool.submit(listener.accept, timeout=WAIT)
+        stalled = peer.dial(listener.address, REQUEST)
+        stalled.expect(CONFIRM)  # an accept with no data has the same bytes
+        stalled.expect_end()
+        with ucx.connect(listener.address, private_data=b"next"):
+            assert accepting.result(WAIT).private_data == b"next"
+
+
 BAD_REQUESTS = {
     "claims 2065 bytes": (2065).to_bytes(16, "little") + bytes(2065),
     "claims 18446744073709551615 bytes": b"\xff" * 8 + bytes(8),
     "error status -23": REJECT,
     "out of turn": REQUEST + CONFIRM,
-    "within 0.2 s": REQUEST[:-1],
+    "within 2 s": REQUEST[:-1],
 }
 
 
 @pytest.mark.parametrize("reason", BAD_REQUESTS)
 def test_a_bad_request_ends_only_its_own_connection(peer, caplog, reason):
     caplog.set_level(logging.INFO, "ferrule")
-    limit = 0.2 if "within" in reason else WAIT
+    limit = 2 if "within" in reason else WAIT
     with ucx.listen("tcp://127.0.0.1:0", handshake_timeout=limit) as listener:
         peer.dial(listener.address, BAD_REQUESTS[reason]).expect_end()
         eventually(lambda: reason in caplog.text)
@@ -179,7 +189,7 @@ def test_a_bad_answer_fails_the_connect(peer, pool, answer, error):
 
 def test_a_server_that_never_answers_costs_the_timeout(peer):
     with pytest.raises(TimeoutError, match=str(peer.port)):
-        ucx.connect(f"tcp://{peer.host}:{peer.port}", private_data=b"cli", timeout=0.3)
+        ucx.connect(f"tcp://{peer.host}:{peer.port}", private_data=b"cli", timeout=2)
     sock = peer.accept()
     sock.expect(REQUEST)
     sock.expect_end()

@@ -2,6 +2,7 @@
 
 import logging
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -69,13 +70,12 @@ def test_a_flush_is_an_empty_put_and_only_follows_a_message(ours, peer):
     endpoint.flush(timeout=WAIT)
     for serial, expected in enumerate([FIRST_FLUSH, put(serial=1)]):
         endpoint.send(5, b"hi")
-        with pytest.raises(TimeoutError):
-            endpoint.flush(timeout=0.2)
-        sock.expect(bytes.fromhex("05 02000000 6869"))
-        with pytest.raises(TimeoutError):
-            endpoint.flush(timeout=0.2)
-        sock.expect(expected)
-        sock.send(flushed(serial))
+        with ThreadPoolExecutor() as pool:
+            flushing = pool.submit(endpoint.flush, timeout=WAIT)
+            sock.expect(bytes.fromhex("05 02000000 6869") + expected)
+            assert not flushing.done()
+            sock.send(flushed(serial))
+            flushing.result()
         endpoint.flush(timeout=WAIT)
     endpoint.keepalive()
     sock.expect(bytes.fromhex("23 00000000"))

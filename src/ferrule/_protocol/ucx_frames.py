@@ -92,6 +92,10 @@ def is_loopback(address: Sockaddr) -> bool:
     return address.host == _LOOPBACK_HOST[address.family]
 
 
+def is_foreign_loopback(device: bytes, own_device: bytes) -> bool:
+    return bool(device[0] & own_device[0] & _LOOPBACK) and not own_device.startswith(device)
+
+
 def pack_device(address: Sockaddr, loopback: bytes | None) -> bytes:
     if loopback is not None:
         return bytes([_LOOPBACK, address.family]) + loopback

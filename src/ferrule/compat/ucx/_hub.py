@@ -94,7 +94,7 @@ class Hub:
 
     def connect(self, device_address: Buffer, iface_address: Buffer) -> Task[Sender]:
         peer = frames.parse_iface(_as_bytes(device_address), _as_bytes(iface_address))
-        self._check_family(peer)
+        self._check_peer(peer, _as_bytes(device_address))
         sender = Sender(self)
         task = sender.connecting = Task(self.reactor, f"connecting to {peer}", undo=Sender.close)
         task.on_cancel = sender.abort_now
@@ -122,7 +122,7 @@ class Hub:
 
     def pair(self, sender: Sender, device_address: Buffer, endpoint_address: Buffer) -> Task[None]:
         peer, key = frames.parse_endpoint(_as_bytes(device_address), _as_bytes(endpoint_address))
-        self._check_family(peer)
+        self._check_peer(peer, _as_bytes(device_address))
 
         def start() -> None:
             if sender.error is None:
@@ -143,7 +143,9 @@ class Hub:
         when_finished(self.reactor, job, self.abort_now)  # also if it is cancelled
         return job.start(self._close(self.handlers.close(wait=wait_for_handler)))
 
-    def _check_family(self, peer: Sockaddr) -> None:
+    def _check_peer(self, peer: Sockaddr, device_address: bytes) -> None:
+        if frames.is_foreign_loopback(device_address, _device_address(peer)):
+            log.warning("%s: the peer listens on another host's loopback, but we dial ours", peer)
         if peer.family != self.matcher.address.family:  # the length of our request would abort it
             raise ValueError(
                 f"{peer} is not of the address family of {self.address}; "

@@ -10,7 +10,7 @@ from ferrule._protocol import ucx_frames as frames
 from ferrule._protocol.ucx_matching import Endpoint
 from ferrule._runtime.handlers import check_id
 from ferrule._runtime.reactor import Timer, log
-from ferrule._runtime.tasks import Task, submit
+from ferrule._runtime.tasks import Task
 from ferrule.compat.ucx._stream import Stream
 
 if TYPE_CHECKING:
@@ -80,9 +80,6 @@ class Sender(Endpoint):
         self.error = self.error or self._closed_error()
         self._queue(_Step.CLOSE, task)
         return task
-
-    def abort(self) -> Task[None]:
-        return submit(self.hub.reactor, f"aborting the endpoint to {self.peer}", self.abort_now)
 
     def _send(self, frame: bytes) -> Task[None] | None:
         self._check_usable()
@@ -165,6 +162,8 @@ class Sender(Endpoint):
         if self._flushes_answered == self._flushes_sent:
             task.complete(None)
         else:
+            while self._flushing and self._flushing[-1][1].finished:  # it timed out
+                self._flushing.pop()
             self._flushing.append((self._flushes_sent, task))
 
     def flushed(self, serial: int) -> None:
@@ -214,8 +213,11 @@ class Sender(Endpoint):
             self._finish()
 
     def failed(self, error: OSError) -> None:
-        unsent = any(isinstance(item, bytes) and not task for item, task in self._outbox.copy())
-        if unsent or not self._delivered():
+        unsent = [item for item, task in self._outbox.copy() if task is None]
+        if (
+            any(isinstance(item, bytes) and frames.is_message(item) for item in unsent)
+            or not self._delivered()
+        ):
             log.warning("%s; messages to it were not delivered", error)
             self._untold_loss = error
         self.error = error

@@ -19,7 +19,7 @@ from ferrule._protocol.ucx_frames import (
 from ferrule._runtime import sockets
 from ferrule._runtime.listening import Door
 from ferrule._runtime.reactor import READABLE, Reactor, log
-from ferrule._runtime.tasks import Job, readable, when_finished
+from ferrule._runtime.tasks import Job, outcome, readable, when_finished
 from ferrule._transports.tcp import keep_alive
 from ferrule.compat.ucx._session import Session, SessionCaller
 
@@ -114,18 +114,19 @@ class _Caller(SessionCaller):
 
     def __init__(self, door: "_Door", sock: socket.socket, peer: Address, data: bytes) -> None:
         super().__init__(door, peer, data)
-        self._sock = sock
+        self._sock, self._patience = sock, door.options.handshake_timeout
         door.reactor.watch(sock.fileno(), READABLE, self._on_readable)
 
     async def send_accept(self, private_data: bytes) -> Session:
         reactor, sock, peer = self.door.reactor, self._sock, self.peer_address
         reactor.unwatch(sock.fileno())
+        _send(sock, private_data)
+        job: Job[bytes] = Job(reactor, f"waiting for {peer} to confirm (handshake_timeout)")
         try:
-            _send(sock, private_data)
-            await _receive(sock, peer, "confirmation")
+            await outcome(job.start(_receive(sock, peer, "confirmation")), self._patience)
             return _Session(reactor, sock, peer, self.private_data, confirmed=True)
         except BaseException:
-            sock.close()
+            reactor.call_soon(sock.close)  # once the job has let go of it
             raise
 
     def send_reject(self, private_data: bytes) -> None:
