@@ -1,19 +1,18 @@
 """Peers with no fixed role, for asyncio."""
 
-from collections.abc import Generator
-from typing import Any, Self, Unpack
+from typing import Unpack
 
 from ferrule._address import AddressLike
 from ferrule._engine.awaiting import finish
 from ferrule._engine.peering import Peering
 from ferrule._engine.waiting import check_timeout
 from ferrule._fronts.asynchronous import Connection
-from ferrule._fronts.closing import AsyncClosing
+from ferrule._fronts.awaited import AwaitedOpening
 from ferrule._node import NodeBase
 from ferrule._options import BACKLOG, CLOSE_TIMEOUT, CONNECT_TIMEOUT, OptionArguments
 
 
-class Node(NodeBase, AsyncClosing):
+class Node(NodeBase, AwaitedOpening[Peering]):
     """As `ferrule.Node`, with its calls awaited. Open it with `await` or `async with`.
 
     Cancelling a call has the effect of its timeout.
@@ -35,22 +34,12 @@ class Node(NodeBase, AsyncClosing):
         return connection
 
     async def accept(self, *, timeout: float | None = None) -> Connection:
-        check_timeout(timeout)
-        connection: Connection = (await finish((await self._opened()).accept(), timeout)).connection
+        peering = await self._opened()
+        limit = peering.accept_limit(check_timeout(timeout))
+        connection: Connection = (await finish(peering.accept(), limit)).connection
         return connection
 
     async def close(self, *, timeout: float | None = CLOSE_TIMEOUT) -> None:
         check_timeout(timeout)
         if not self._opening.reactor.inherited:
             await finish((await self._opened()).close(), timeout)
-
-    async def _opened(self) -> Peering:
-        opening = self._opening
-        return opening.result() if opening.finished else await finish(opening, None)
-
-    def __await__(self) -> Generator[Any, None, Self]:
-        return self.__aenter__().__await__()
-
-    async def __aenter__(self) -> Self:
-        await self._opened()
-        return self

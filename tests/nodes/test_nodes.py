@@ -78,6 +78,19 @@ def test_connect_returns_the_open_connection_whoever_dialed_it(pair, transport):
     assert_nothing_to_accept(one, other)
 
 
+def test_accept_can_poll(new_node):
+    one, other = new_node(), new_node()
+    near, accepted = one.connect(other.address), []
+
+    def poll():
+        with contextlib.suppress(TimeoutError):
+            accepted.append(other.accept(timeout=0))
+        return accepted
+
+    eventually(poll)
+    assert_joined(near, *accepted)
+
+
 def test_accept_leaves_out_what_connect_has_returned(pair):
     one, other = pair
     one.connect(other.address).send(b"before it asked", tag=3)
@@ -298,7 +311,7 @@ def test_closed_nodes_leave_no_descriptor(transport, pool):
     before = len(os.listdir("/proc/self/fd"))
     ended = [meet() for _ in range(20)]
     assert all(connection.closed for both in ended for connection in both)
-    # Each of the pool's threads may have made itself a poller meanwhile.
+    # The pool's threads each hold a poller.
     pool.shutdown()
     eventually(lambda: len(os.listdir("/proc/self/fd")) <= before)
 

@@ -1,12 +1,11 @@
 """UCX's TCP transport, for asyncio. Cancelling a call has the effect of its timeout."""
 
 import asyncio
-from collections.abc import Generator
-from typing import Any, Self
 
 from ferrule._address import AddressLike
 from ferrule._engine.awaiting import finish
 from ferrule._engine.waiting import check_timeout
+from ferrule._fronts.awaited import AwaitedOpening
 from ferrule._fronts.closing import AsyncClosing
 from ferrule._options import CLOSE_TIMEOUT, CONNECT_TIMEOUT, Buffer
 from ferrule.compat.ucx._handshake import DEFAULTS
@@ -47,7 +46,7 @@ class Endpoint(EndpointBase, AsyncClosing):
             await finish(self._sender.close(), timeout)
 
 
-class Interface(InterfaceBase, AsyncClosing):
+class Interface(InterfaceBase, AwaitedOpening[Hub]):
     """As `ferrule.compat.ucx.Interface`. Open it with `await` or `async with`.
 
     Handlers run on the loop that made it, and may be coroutine functions.
@@ -80,14 +79,3 @@ class Interface(InterfaceBase, AsyncClosing):
         check_timeout(timeout)
         if not self._opening.reactor.inherited:
             await finish((await self._opened()).close(), timeout)
-
-    async def _opened(self) -> Hub:
-        opening = self._opening
-        return opening.result() if opening.finished else await finish(opening, None)
-
-    def __await__(self) -> Generator[Any, None, Self]:
-        return self.__aenter__().__await__()
-
-    async def __aenter__(self) -> Self:
-        await self._opened()
-        return self
