@@ -1,0 +1,79 @@
+"""A link whose every move is the test's to make, and a look at whether a session would sleep."""
+
+from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
+from posix.uio cimport iovec
+
+from ferrule._protocol.link cimport REFUSED, Link
+from ferrule._protocol.session cimport Session
+
+
+cdef class FakeLink(Link):
+    cdef public bytearray outgoing
+    cdef public bytearray incoming
+    cdef public Py_ssize_t capacity  # of `outgoing`
+    cdef public Py_ssize_t fetchable  # bytes that fetches may still move
+    cdef public bint refuses
+    cdef public bint hung_up
+    cdef public FakeLink peer
+    cdef readonly bint closed
+    cdef uint64_t loan, loan_size
+
+    def __init__(self, capacity, min_loan=0):
+        self.name = "fake"
+        self.outgoing, self.incoming = bytearray(), bytearray()
+        self.capacity, self.min_loan, self.max_loan = capacity, min_loan, 100_000
+
+    cdef Py_ssize_t write(self, iovec* pieces, int count) except -1:
+        cdef Py_ssize_t before = len(self.outgoing), size
+        for index in range(count):
+            size = min(<Py_ssize_t>pieces[index].iov_len, self.capacity - len(self.outgoing))
+            self.outgoing += (<char*>pieces[index].iov_base)[:size]
+        return len(self.outgoing) - before
+
+    cdef Py_ssize_t peek(self, char** data) except -1:
+        data[0] = self.incoming
+        if self.hung_up and not self.incoming:
+            self.ended = "it hung up"
+        return len(self.incoming)
+
+    cdef int consume(self, Py_ssize_t count) except -1:
+        del self.incoming[:count]
+        return 0
+
+    cdef int arm(self, bint writing) except -1:
+        if writing and len(self.outgoing) < self.capacity:
+            return 0
+        return not (self.fetchable if self.fetch_pending else self.incoming or self.hung_up)
+
+    cdef bint lend(self, char* data, Py_ssize_t size, uint64_t* key) except -1:
+        self.loan, self.loan_size, key[0] = <uint64_t>data, size, 7
+        return True
+
+    cdef int recall(self) except -1:
+        self.loan_size = 0
+        return 0
+
+    cdef int reclaim(self) except -1:
+        return self.recall()
+
+    cdef Py_ssize_t fetch(self, char* into, uint64_t address, uint64_t key,
+                          Py_ssize_t size) except -1:
+        if self.refuses or self.peer is None or not self.peer.loan_size:
+            return REFUSED
+        assert key == 7 and 0 <= address - self.peer.loan <= self.peer.loan_size - size
+        size = min(size, self.fetchable)
+        self.fetchable -= size
+        memcpy(into, <char*>address, size)
+        return size
+
+    cdef bint delivered(self) except -1:
+        return not self.outgoing
+
+    cpdef close(self):
+        self.closed = True
+        self.loan_size = 0
+
+
+def would_sleep(Session session):
+    return session.over or session.arm() != 0
