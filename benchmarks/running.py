@@ -1,0 +1,86 @@
+"""Starts the processes of a measurement, and sums up rounds of them."""
+
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.libraries import PEERS
+from benchmarks.worker import page_aligned
+
+ROOT = Path(__file__).parents[1]
+# Spares the peers that allocate for each message from faulting in fresh pages.
+MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**27), "MALLOC_TRIM_THRESHOLD_": str(2**29)}
+
+
+def missing(name):
+    try:
+        for need in PEERS[name].needs:
+            metadata.version(need)
+    except metadata.PackageNotFoundError as error:
+        return error.name
+    return None
+
+
+def run(name, transport, seconds, case="standard", placement="apart"):
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+        worker = [sys.executable, "-m", "benchmarks.worker", case, placement, name, transport]
+        children = [
+            subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | MALLOC, cwd=ROOT)
+            for command in PEERS[name].commands([*worker, str(seconds), folder])
+        ]
+        deadline = time.monotonic() + 120 + 100 * seconds
+        while time.monotonic() < deadline and all(child.poll() is None for child in children):
+            time.sleep(0.05)
+        for child in children:
+            child.terminate()
+            child.wait()
+        results = [Path(folder, f"result{rank}") for rank in (0, 1)]
+        if all(path.exists() for path in results):
+            return json.loads(results[0].read_text())
+        log.seek(0)
+        text = log.read()
+        errors = "; ".join(re.findall(r"^\S*Error: .*", text, re.MULTILINE))
+        raise RuntimeError(f"{name} over {transport} failed: {errors or text[-300:] or 'no end'}")
+
+
+def memcpy(size, window, seconds):
+    """A limit, in GB/s: one core copying the same windows within one process."""
+    rows = page_aligned(window, size), page_aligned(window, size)
+    times = [time.perf_counter()]
+    while times[-1] < times[0] + seconds or len(times) < 4:
+        for target, source in zip(*rows, strict=True):
+            target[:] = source
+        times.append(time.perf_counter())
+    return size * window / np.median(np.diff(times)) / 1e9
+
+
+def figure(value):
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def spread(values):
+    low, middle, high = map(figure, (min(values), statistics.median(values), max(values)))
+    return f"{middle} [{low}-{high}]"
+
+
+def print_table(corner, rounds):
+    """`rounds` holds, for each row's label, a list of results. Markdown, ready for the docs."""
+    columns = list(dict.fromkeys(key for results in rounds.values() for key in results[0]))
+    rows = [[corner, *columns]]
+    for label, results in rounds.items():
+        cells = [spread([r[key] for r in results]) if key in results[0] else "" for key in columns]
+        rows.append([label, *cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    for row in rows:
+        print("| " + " | ".join(map(str.ljust, row, widths)) + " |")
+    print(flush=True)
