@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 import weakref
 from typing import Any, TypeVar
 
@@ -50,9 +51,13 @@ async def _share_loop() -> None:
 
 async def wait(operation: Operation[Any], limit: float) -> bool:
     """Returns whether it finished within `limit` seconds. It is not cancelled."""
+    deadline = time.monotonic() + limit
     if ports.must_yield():
         await _share_loop()
-    if not ports.hurry(operation, limit):
+    while ports.hurry(operation, limit) and limit:
+        await _share_loop()
+        limit = max(0.0, deadline - time.monotonic())
+    if not operation.finished:
         channel = operation.channel
         await _suspend([operation], [] if channel is None else [channel], limit)
     return operation.finished

@@ -28,12 +28,17 @@ cdef extern from *:
     double share_ends  # when the task that is running on this thread has to yield
     unsigned calls_until_look
 
+cdef object ZERO = 0
 cdef double SHARE = 500e-6
 cdef unsigned CALLS_BETWEEN_LOOKS = 8
 
 
 cdef inline double seconds(timeout) except -1:
     return INFINITY if timeout is None else check_timeout(timeout)
+
+
+cdef inline uint64_t tag_number(tag) except? 1:
+    return 0 if tag is ZERO else check_tag(tag)
 
 
 cdef inline object take(Channel channel, uint64_t tag, Mode mode, buffer, double limit):
@@ -45,6 +50,26 @@ cdef inline object take(Channel channel, uint64_t tag, Mode mode, buffer, double
         return channel.take(tag, mode, &view, limit)
     finally:
         PyBuffer_Release(&view)
+
+
+cdef class Sender:
+    """The base of the blocking connection. A `send` in Python would take twice as long."""
+
+    cdef Channel channel
+
+    def __init__(self, Channel channel):
+        self.channel = channel
+
+    def send(self, data, *, tag=0, timeout=None):
+        """Sends the bytes of any buffer. It waits while the peer holds `max_buffered` unread.
+
+        After a timeout the peer never receives the message. Raises `MessageTooLarge` if it is
+        over the peer's `max_message_size`.
+        """
+        seconds(timeout)
+        operation = self.channel.send_buffer(data, tag_number(tag))
+        if operation is not None:
+            finish(operation, timeout)
 
 
 @cython.final
@@ -62,21 +87,15 @@ cdef class Port:
 
     def __getitem__(self, tuple arguments):
         buffer, tag, timeout = arguments
-        cdef uint64_t number = check_tag(tag)
+        cdef uint64_t number = tag_number(tag)
         contents = take(self.channel, number, self.mode, buffer, seconds(timeout))
         if contents is None:
             return finish(self.channel.post(number, self.mode, buffer, True), timeout)
         return contents
 
-    def send(self, data, tag, timeout):
-        seconds(timeout)
-        operation = self.channel.send_buffer(data, check_tag(tag))
-        if operation is not None:
-            finish(operation, timeout)
-
     def start_receive(self, buffer, tag, timeout):
         """For a task: the message, or an operation to await."""
-        cdef uint64_t number = check_tag(tag)
+        cdef uint64_t number = tag_number(tag)
         cdef double limit = seconds(timeout)
         if share_left():
             contents = take(self.channel, number, self.mode, buffer, limit)
@@ -87,7 +106,7 @@ cdef class Port:
     def start_send(self, data, tag, timeout):
         """For a task: None, or an operation to await."""
         seconds(timeout)
-        cdef Operation operation = self.channel.send_buffer(data, check_tag(tag))
+        cdef Operation operation = self.channel.send_buffer(data, tag_number(tag))
         return operation if operation is not None or share_left() else finished()
 
 
@@ -103,10 +122,18 @@ cdef inline bint share_left() noexcept:
 
 
 def hurry(Operation operation, double limit):
-    """Drives it for what is left of the task's share of the loop. Returns whether it ended."""
-    if not operation.finished and operation.channel is not None:
-        spin_for(operation, min(share_ends, monotonic() + limit))
-    return operation.finished
+    """Drives it for what is left of the task's share of the loop.
+
+    Returns whether the share ran out while things were moving.
+    """
+    cdef Channel channel = operation.channel
+    cdef uint64_t moves
+    if operation.finished or channel is None:
+        return False
+    moves = channel.moves
+    if spin_for(operation, min(share_ends, monotonic() + limit)):
+        return False
+    return channel.moves != moves and monotonic() >= share_ends
 
 
 def hurry_any(list operations, double limit):

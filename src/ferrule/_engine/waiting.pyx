@@ -22,6 +22,7 @@ cdef double MAIN_THREAD_NAP = 0.05
 cdef double NAP = 60.0
 cdef double NAP_WITHOUT_BELL = 0.001
 cdef Py_ssize_t FEW = 8
+cdef int SPIN_MIDWAY = 4
 
 cdef object threads = threading.local()
 
@@ -135,7 +136,7 @@ cdef bint spin_for(Operation operation, double deadline) except -1:
     cdef Channel channel = operation.channel
     cdef uint64_t moves = channel.moves
     cdef double now, idle_since = 0
-    cdef bint polled = False
+    cdef bint polled = False, midway = False
     while True:
         channel.attend()
         channel.drive(operation, False)
@@ -152,10 +153,12 @@ cdef bint spin_for(Operation operation, double deadline) except -1:
             continue
         if not polled:
             push_all()
-            if channel.spin == 0 or not worth_trying(&channel.spins):
+            # A large message is known to be on its way, and sleeping would stall both sides.
+            midway = channel.outbox.moving is not None or channel.reader.transfer is not None
+            if channel.spin == 0 or not (midway or worth_trying(&channel.spins)):
                 return False
             polled, idle_since = True, now
-        elif now - idle_since > channel.spin:
+        elif now - idle_since > channel.spin * (SPIN_MIDWAY if midway else 1):
             note_outcome(&channel.spins, False)
             return False
         let_others_run()

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
 from ferrule import _arrays
 from ferrule._address import AddressLike
 from ferrule._engine import opening, waiting
+from ferrule._engine.channel import Channel
+from ferrule._engine.ports import Sender
 from ferrule._engine.waiting import check_timeout, finish
 from ferrule._errors import Closed
 from ferrule._fronts.shared import (
@@ -70,20 +72,16 @@ class Region(RegionBase):
         self.close()
 
 
-class Connection(ConnectionBase):
+class Connection(ConnectionBase, Sender):
     """Messages to and from one peer. Any number of threads may use it at once.
 
     Its calls raise `Closed` after a clean close and `PeerLost` when the peer has died, aborted
     or become unreachable. Receives first return the messages that had arrived.
     """
 
-    def send(self, data: Buffer, *, tag: int = 0, timeout: float | None = None) -> None:
-        """Sends the bytes of any buffer. It waits while the peer holds `max_buffered` unread.
-
-        After a timeout the peer never receives the message. Raises `MessageTooLarge` if it is
-        over the peer's `max_message_size`.
-        """
-        self._whole.send(data, tag, timeout)
+    def __init__(self, channel: Channel) -> None:
+        Sender.__init__(self, channel)
+        ConnectionBase.__init__(self, channel)
 
     def recv(self, *, tag: int = 0, timeout: float | None = None) -> bytearray:
         """Returns the next message with this tag. A timeout loses nothing."""
