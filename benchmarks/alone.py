@@ -1,0 +1,190 @@
+"""Cases that are about ferrule's own scaling. Each starts a server process and returns figures."""
+
+import asyncio
+import contextlib
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import ferrule
+import ferrule.aio
+
+ROOT = Path(__file__).parents[1]
+PINGS = 5000
+
+
+@contextlib.contextmanager
+def server(role, transport, count=1):
+    """Runs on one core, and meanwhile this process on another."""
+    command = [sys.executable, "-m", "benchmarks.alone", role, transport, str(count)]
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[-1:])  # which the server inherits
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=ROOT) as process:
+        try:
+            os.sched_setaffinity(0, cores[:1])
+            yield process.stdout.readline().strip()
+        finally:
+            os.sched_setaffinity(0, cores)
+            process.kill()
+
+
+def listen(transport):
+    listener = ferrule.listen(f"{transport}://127.0.0.1:0")
+    print(listener.address, flush=True)
+    return listener
+
+
+def serve_echo(transport, count):
+    """A task waits on each connection."""
+
+    async def echo(connection):
+        while True:
+            await connection.send(await connection.recv())
+
+    async def main():
+        listener = await ferrule.aio.listen(f"{transport}://127.0.0.1:0")
+        print(listener.address, flush=True)
+        connections = [await listener.accept() for _ in range(count)]
+        await asyncio.gather(*map(echo, connections), return_exceptions=True)
+
+    asyncio.run(main())
+
+
+def serve_flood(transport, size):
+    connection, data = listen(transport).accept(), bytes(size)
+    with contextlib.suppress(ferrule.Error):
+        while True:
+            connection.send(data)
+
+
+def serve_tags(transport, count):
+    connection = listen(transport).accept()
+    with contextlib.suppress(ferrule.Error):
+        while True:
+            connection.recv()
+            for tag in range(1, count + 1):
+                connection.send(b"12345678", tag=tag)
+            connection.send(b"")
+
+
+def serve_callers(transport, _count):
+    if transport != "asyncio":
+        for request in listen(transport):
+            request.accept().close()
+
+    async def main():
+        listener = await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1", 0)
+        print(listener.sockets[0].getsockname()[1], flush=True)
+        await listener.serve_forever()
+
+    asyncio.run(main())
+
+
+def resident_kib():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1024
+
+
+def many_connections(transport, count):
+    """One is active. All the others have carried a message, and have a receive waiting."""
+    with server("echo", transport, count) as address:
+        connections = [ferrule.connect(address)]
+        before = resident_kib()
+        connections += [ferrule.connect(address) for _ in range(count - 1)]
+        for connection in connections:
+            connection.send(bytes(1000))
+            connection.recv()
+        result = {"KiB_each": (resident_kib() - before) / (count - 1)} if count >= 100 else {}
+        active, *idle = connections
+        waiting = [connection.irecv() for connection in idle]
+        trips = []
+        for _ in range(PINGS):
+            start = time.perf_counter()
+            active.send(b"12345678")
+            active.recv()
+            trips.append(time.perf_counter() - start)
+        start, cpu = time.perf_counter(), time.process_time()
+        with contextlib.suppress(TimeoutError):
+            ferrule.wait([*waiting, active.irecv()], timeout=0.5)
+        idle_cpu = (time.process_time() - cpu) / (time.perf_counter() - start)
+        for connection in connections:
+            connection.abort()
+    latency = statistics.median(trips) / 2 * 1e6
+    return {"latency_us": latency, "idle_cpu_percent": 100 * idle_cpu, **result}
+
+
+def timer_delay(transport, size):
+    """How late a 1 ms timer fires while another task receives a flood."""
+
+    async def drain(connection):
+        buffer = bytearray(size)
+        while True:
+            await connection.recv_into(buffer)
+
+    async def main(address):
+        connection = await ferrule.aio.connect(address)
+        task, delays = asyncio.create_task(drain(connection)), []
+        for _ in range(200):
+            start = time.perf_counter()
+            await asyncio.sleep(0.001)
+            delays.append((time.perf_counter() - start) * 1e3 - 1)
+        task.cancel()
+        connection.abort()
+        return {"median_ms": statistics.median(delays), "p99_ms": sorted(delays)[-2]}
+
+    with server("flood", transport, size) as address:
+        return asyncio.run(main(address))
+
+
+def matching(transport, count):
+    """The cost of taking a queued message by its tag, newest first, in batches of ten."""
+    with server("tags", transport, count) as address:
+        connection, costs = ferrule.connect(address), []
+        while len(costs) < 2000:
+            connection.send(b"")
+            connection.recv()
+            for top in range(count, 0, -10):
+                start = time.perf_counter()
+                for tag in range(top, top - 10, -1):
+                    connection.recv(tag=tag)
+                costs.append((time.perf_counter() - start) / 10)
+        connection.abort()
+    return {"ns_per_message": statistics.median(costs) * 1e9}
+
+
+def opening(transport, count):
+    """Connections opened and closed one after another, each until the server's close is seen."""
+
+    async def streams(port):
+        for _ in range(count):
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            await reader.read()
+            writer.close()
+            await writer.wait_closed()
+
+    with server("callers", transport) as address:
+        start = time.perf_counter()
+        if transport == "asyncio":
+            asyncio.run(streams(int(address)))
+        else:
+            for _ in range(count):
+                with ferrule.connect(address) as connection, contextlib.suppress(ferrule.Closed):
+                    connection.recv()
+        return {"per_second": count / (time.perf_counter() - start)}
+
+
+def importing():
+    script = "import time; t = time.perf_counter(); import ferrule; print(time.perf_counter() - t)"
+    return {"ms": 1e3 * float(subprocess.check_output([sys.executable, "-c", script]))}
+
+
+def allow_many_descriptors():
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+if __name__ == "__main__":
+    globals()[f"serve_{sys.argv[1]}"](sys.argv[2], int(sys.argv[3]))

@@ -1,0 +1,135 @@
+"""Measures speed outside the ideal case. Each cell is the median [range] of the rounds."""
+
+import argparse
+import multiprocessing
+import statistics
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+
+from benchmarks import alone
+from benchmarks.running import memcpy, missing, print_table, run
+from benchmarks.worker import SWEEP, window_for
+
+OURS = [("ferrule", "shm"), ("ferrule", "tcp")]
+SOCKETS = [("socket", "unix"), ("socket", "tcp")]
+MPI = [] if missing("mpi4py") else [("mpi4py", "shm"), ("mpi4py", "tcp")]
+TRANSPORTS = ("shm", "tcp")
+
+
+def beside(rows, measure):
+    return {" ".join(row): partial(measure, *row) for row in rows}
+
+
+def four_pairs(name, via):
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda _: run(name, via, 1.0, "crowded", "two"), range(4))
+        return {"mean_latency_us": statistics.mean(r["mean_latency_us"] for r in results)}
+
+
+def in_new_process(function, *args):
+    """So that memory which an earlier case freed does not flatter this one."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def varied(function, values):
+    return {
+        f"{via} {value}": partial(in_new_process, function, via, value)
+        for via in TRANSPORTS
+        for value in values
+    }
+
+
+def copies():
+    return {f"into {size}": memcpy(size, window_for(size), 0.02) for size in SWEEP[10:]}
+
+
+CASES = {
+    "sizes": {**beside(OURS + MPI, partial(run, seconds=0.03, case="sweep")), "memcpy": copies},
+    "one-core": beside(OURS + SOCKETS, partial(run, seconds=0.3, case="crowded", placement="one")),
+    "eight-processes": beside(OURS + SOCKETS, four_pairs),
+    "paced": beside(OURS + SOCKETS, partial(run, seconds=0.4, case="paced")),
+    "timer": varied(alone.timer_delay, (64, 16 << 20)),
+    "connections": varied(alone.many_connections, (1, 10, 100, 1000)),
+    "tags": varied(alone.matching, (10, 100_000)),
+    "opening": {
+        via: partial(in_new_process, alone.opening, via, 1000) for via in (*TRANSPORTS, "asyncio")
+    },
+    "import": {"ferrule": alone.importing},
+}
+
+
+def medians(results, kind):
+    """For each size that was measured in this way."""
+    keys = {size: f"{kind} {size}" for size in SWEEP if f"{kind} {size}" in results[0]}
+    return {size: statistics.median(r[key] for r in results) for size, key in keys.items()}
+
+
+def report_sizes(rounds, chart):
+    columns = {}
+    for label, results in rounds.items():
+        for kind in ("into", "recv"):
+            if speeds := medians(results, kind):
+                name = label + (" recv" if kind == "recv" else "")
+                columns[name] = results, kind
+                drops = [
+                    f"{size} B ({speed / speeds[size // 2] - 1:.0%})"
+                    for size, speed in speeds.items()
+                    if speed < 0.75 * speeds.get(size // 2, 0)
+                ]
+                print(f"{name}: falls by over a quarter at {', '.join(drops) or 'no size'}")
+    table = {
+        str(size): [
+            {
+                name: results[number][f"{kind} {size}"]
+                for name, (results, kind) in columns.items()
+                if f"{kind} {size}" in results[number]
+            }
+            for number in range(len(rounds["memcpy"]))
+        ]
+        for size in SWEEP
+    }
+    print_table("GB/s by size", table)
+    if chart:
+        draw(rounds, chart)
+
+
+def draw(rounds, path):
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
+    panels = {"latency": "one-way latency (µs)", "into": "bandwidth (GB/s)"}
+    for axis, (kind, title) in zip(axes, panels.items(), strict=True):
+        for label, results in rounds.items():
+            if points := medians(results, kind):
+                color = {"ferrule": "C0", "mpi4py": "C1"}.get(label.split()[0], "grey")
+                style = "--" if label.endswith("tcp") else "-"
+                axis.loglog(points.keys(), points.values(), style, color=color, label=label)
+        axis.set(xlabel="message size (bytes)", ylabel=title)
+        axis.grid(alpha=0.3)
+        axis.legend()
+    figure.savefig(path, dpi=90)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"default: {' '.join(CASES)}")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--chart", metavar="FILE", help="draw the sizes, with matplotlib")
+    args = parser.parse_args()
+    if unknown := set(args.cases) - set(CASES):
+        parser.error(f"unknown cases {sorted(unknown)}")
+    alone.allow_many_descriptors()
+    for case in args.cases or CASES:
+        rounds = {label: [] for label in CASES[case]}
+        for _ in range(args.rounds):
+            for label, measure in CASES[case].items():
+                rounds[label].append(measure())
+        if case == "sizes":
+            report_sizes(rounds, args.chart)
+        else:
+            print_table(case, rounds)
+
+
+if __name__ == "__main__":
+    main()
