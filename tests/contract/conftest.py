@@ -42,7 +42,11 @@ else:
     ]
 
 
-@pytest.fixture(params=ROUTES, ids=lambda route: f"{route.transport}-{route.front}")
+def name_of(route):
+    return f"{route.transport}-{route.front}"
+
+
+@pytest.fixture(params=ROUTES, ids=name_of)
 def route(request):
     return request.param
 

@@ -1,0 +1,69 @@
+import pytest
+
+import ferrule
+from ferrule._address import parse_address
+
+
+@pytest.mark.parametrize(
+    ("given", "host", "port", "text"),
+    [
+        ("localhost:80", "localhost", 80, "localhost:80"),
+        ("  TCP://10.0.0.1:1/ ", "10.0.0.1", 1, "tcp://10.0.0.1:1"),
+        ("rdma://[fe80::1%eth0]:65535", "fe80::1%eth0", 65535, "rdma://[fe80::1%eth0]:65535"),
+        ("[::]:0", "::", 0, "[::]:0"),
+        (("::1", 5), "::1", 5, "[::1]:5"),
+        (("node-7.example.org", 5), "node-7.example.org", 5, "node-7.example.org:5"),
+    ],
+)
+def test_address_is_read_and_its_text_reads_back(given, host, port, text):
+    address = parse_address(given)
+    assert (address.host, address.port, str(address)) == (host, port, text)
+    assert parse_address(text) == address == parse_address(address)
+
+
+@pytest.mark.parametrize(
+    ("given", "fault"),
+    [
+        ("", "no port"),
+        ("localhost", "no port"),
+        ("[::1]", "no port"),
+        ("localhost:http", "port 'http'"),
+        ("localhost:65536", "port 65536"),
+        ("localhost:-1", "port '-1'"),
+        ("tcp://localhost:1/path", "port '1/path'"),
+        (":80", "no host"),
+        ("*:80", "host '\\*'"),
+        ("0:80", "host '0'"),
+        ("a b:80", "host 'a b'"),
+        ("[nonsense]:80", "host"),
+        ("::1:80", "brackets"),
+        ("udp://localhost:80", "scheme 'udp'"),
+        (("localhost", "80"), "port '80'"),
+        (("localhost", 80, 0), "two items"),
+    ],
+)
+def test_malformed_address_names_the_part_at_fault(given, fault):
+    with pytest.raises(ValueError, match=fault):
+        parse_address(given)
+
+
+@pytest.mark.parametrize(
+    ("error", "arguments"),
+    [
+        (TypeError, {"max_bufered": 1}),
+        (TypeError, {"transports": "tcp"}),
+        (ValueError, {"transports": []}),
+        (ValueError, {"transports": ["udp"]}),
+        (ValueError, {"transports": ["shm"]}),
+        (ValueError, {"peer_timeout": 0}),
+        (ValueError, {"spin": float("nan")}),
+        (TypeError, {"max_buffered": 1.5}),
+        (ValueError, {"max_message_size": 0}),
+        (ValueError, {"secret": b""}),
+        (ValueError, {"timeout": -1}),
+    ],
+)
+@pytest.mark.parametrize("call", [ferrule.listen, ferrule.connect])
+def test_bad_option_is_refused(call, error, arguments):
+    with pytest.raises(error):
+        call("tcp://127.0.0.1:1", **arguments)
