@@ -10,6 +10,9 @@ cdef class Steward(Poller):
     cdef object log
     cdef readonly set members
     cdef list hot
+    cdef int ticker
     cdef bint ticking
     cdef bint sweeping
     cdef dict loops
+
+    cdef void set_ticking(self, bint ticking) noexcept

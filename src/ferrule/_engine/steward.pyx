@@ -6,6 +6,10 @@ unless a sleeping thread or a running event loop keeps it.
 """
 
 cimport cython
+from cpython.exc cimport PyErr_SetFromErrno
+from libc.stdint cimport uint64_t
+from posix cimport unistd
+from posix.time cimport CLOCK_MONOTONIC, itimerspec
 
 from ferrule._engine.channel cimport Channel
 from ferrule._protocol.native cimport monotonic
@@ -17,12 +21,24 @@ import weakref
 
 from ferrule._errors import Closed, ProtocolError
 
-TICK = 0.002
-SWEEP = 0.1
+
+cdef extern from "<sys/timerfd.h>" nogil:
+    enum:
+        TFD_CLOEXEC, TFD_NONBLOCK
+    int timerfd_create(int clock, int flags)
+    int timerfd_settime(int fd, int flags, itimerspec* new, itimerspec* old)
+
+cdef long TICK_NANOSECONDS = 2_000_000
+cdef double SWEEP = 0.1
 
 
 @cython.final
 cdef class Steward(Poller):
+    def __cinit__(self):
+        self.ticker = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK)
+        if self.ticker < 0:
+            PyErr_SetFromErrno(OSError)
+
     def __init__(self, reactor):
         self.reactor = reactor
         self.call_soon = reactor.call_soon
@@ -30,6 +46,12 @@ cdef class Steward(Poller):
         self.members, self.hot, self.loops = set(), [], {}
         reactor.own(self)
         reactor.watch(self.fd, select.EPOLLIN, self.dispatch)
+        reactor.watch(self.ticker, select.EPOLLIN, self.tick)
+
+    def close(self):
+        Poller.close(self)
+        unistd.close(self.ticker)
+        self.ticker = -1
 
     def dispatch(self):
         self.serve_all()
@@ -53,9 +75,7 @@ cdef class Steward(Poller):
         channel.hot = True
         self.hot.append(channel)
         channel.remove_watcher(self)
-        if not self.ticking:
-            self.ticking = True
-            self.call_soon(self.schedule_tick)
+        self.set_ticking(True)
         return 0
 
     cdef int note_end(self, Channel channel, error) except -1:
@@ -74,12 +94,20 @@ cdef class Steward(Poller):
             logger = logger.parent
         return logger.level
 
-    def schedule_tick(self):
-        self.reactor.call_later(TICK, self.tick)
+    cdef void set_ticking(self, bint ticking) noexcept:
+        """A timer of the kernel's, so that starting it does not wake the service thread."""
+        cdef itimerspec period
+        if ticking != self.ticking:
+            self.ticking = ticking
+            period.it_value.tv_sec, period.it_value.tv_nsec = 0, TICK_NANOSECONDS * ticking
+            period.it_interval = period.it_value
+            timerfd_settime(self.ticker, 0, &period, NULL)
 
     def tick(self):
         cdef Channel channel
         cdef list channels = self.hot
+        cdef uint64_t expirations
+        unistd.read(self.ticker, &expirations, sizeof(expirations))
         self.hot = []
         for channel in channels:
             if channel.attended and not channel.over:
@@ -89,9 +117,7 @@ cdef class Steward(Poller):
             channel.hot = False
             if not channel.keepers:
                 self.watch(channel)
-        self.ticking = len(self.hot) > 0
-        if self.ticking:
-            self.schedule_tick()
+        self.set_ticking(len(self.hot) > 0)
 
     def watch(self, Channel channel):
         if not channel.hot and self not in channel.watchers:
