@@ -34,9 +34,8 @@ class Node(NodeBase, AwaitedOpening[Peering]):
         return connection
 
     async def accept(self, *, timeout: float | None = None) -> Connection:
-        peering = await self._opened()
-        limit = peering.accept_limit(check_timeout(timeout))
-        connection: Connection = (await finish(peering.accept(), limit)).connection
+        check_timeout(timeout)
+        connection: Connection = (await finish((await self._opened()).accept(), timeout)).connection
         return connection
 
     async def close(self, *, timeout: float | None = CLOSE_TIMEOUT) -> None:

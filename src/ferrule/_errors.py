@@ -64,6 +64,12 @@ def blamed(peer: object, error: ProtocolError) -> ProtocolError:
     return ProtocolError(f"{peer} broke the protocol: {error}")
 
 
+def rejected(peer: object, private_data: bytes) -> Rejected:
+    text = private_data.rstrip(b"\0")  # which RDMA fabrics pad with
+    reason = f": '{printable(text, 80)}'" if text else ""
+    return Rejected(f"{peer} rejected the connection{reason}", private_data)
+
+
 def nobody_listening(peer: object) -> ConnectionRefusedError:
     return ConnectionRefusedError(errno.ECONNREFUSED, f"nobody is listening at {peer}")
 

@@ -76,8 +76,8 @@ class Node(NodeBase, Closing):
 
         Raises Closed once the node is closed. A timeout loses nothing.
         """
-        limit = self._peering.accept_limit(check_timeout(timeout))
-        connection: Connection = finish(self._peering.accept(), limit).connection
+        check_timeout(timeout)
+        connection: Connection = finish(self._peering.accept(), timeout).connection
         return connection
 
     def close(self, *, timeout: float | None = CLOSE_TIMEOUT) -> None:

@@ -1,5 +1,6 @@
 import errno
 import threading
+import time
 
 import pytest
 
@@ -152,3 +153,17 @@ def test_busy_port_keeps_its_errno_and_is_free_again_after_a_close(route, front,
         listener.accept().close()
         assert remote.result() == "Closed"
     front.listen(address, **route.options).close()
+
+
+@pytest.mark.parametrize("take", ["accept", "next_request"])
+def test_polling_finds_a_caller_that_is_waiting(serve, dial, remote, take):
+    address = serve()
+
+    @remote.start
+    def server(listener, state):
+        while isinstance(taken := outcome(getattr(listener, take), timeout=0), str):
+            time.sleep(0.01)
+        state["connection"] = taken if take == "accept" else taken.accept(timeout=0)
+
+    dial(address, timeout=20)
+    server.result()

@@ -80,7 +80,7 @@ async def finish(operation: Operation[T], timeout: float | None) -> T:
     """
     try:
         limit = waiting.check_timeout(timeout)
-        await wait(operation, limit)
+        await wait(operation, operation.patience(limit))
     except BaseException:
         waiting.abandon(operation)
         raise

@@ -8,10 +8,10 @@ from ferrule._errors import (
     AuthenticationError,
     Error,
     ProtocolError,
-    Rejected,
     TransportUnavailable,
     blamed,
     printable,
+    rejected,
 )
 from ferrule._options import Options
 from ferrule._protocol.greeting import (
@@ -90,8 +90,7 @@ class _Client(Dialogue):
             kind, body = await self._hear(Kind.PASS, Kind.INVITE, Kind.ACCEPT, Kind.REJECT)
             code, data = decode_note(body)
             if kind is Kind.REJECT:
-                reason = f": '{printable(data, 80)}'" if data else ""
-                raise Rejected(f"{peer} rejected the connection{reason}", data)
+                raise rejected(peer, data)
             name = transport_named(code)
             if name not in usable or name in self.passed_over:
                 raise ProtocolError(f"it named the transport {name}, which is not on offer")

@@ -21,7 +21,6 @@ from ferrule._runtime.tasks import Job, Task, detached, outcome, when_finished
 
 # A channel does not report its end, so we look: often while a spare depends on it.
 _LOOK_SOON, _LOOK_LATER = 0.02, 1.0
-_HANDOVER = 1.0
 
 
 class Member(Candidate):
@@ -90,13 +89,7 @@ class Peering:
         return task
 
     def accept(self) -> Task[Member]:
-        task = Task(self.reactor, f"waiting for a node at {self.address}", undo=self._give_back)
-        self.reactor.call_soon(self._arrivals.add_taker, task)
-        return task
-
-    def accept_limit(self, limit: float) -> float:
-        """A poll has to give the service thread time to hand over what is waiting."""
-        return max(limit, _HANDOVER) if self._arrivals.items else limit
+        return self._arrivals.get(f"waiting for a node at {self.address}", self._give_back)
 
     def close(self) -> Task[None]:
         step = f"closing the node at {self.address}, so its connections were aborted"

@@ -297,7 +297,7 @@ cpdef finish(Operation operation, timeout):
     cdef double limit
     try:
         limit = check_timeout(timeout)
-        wait(operation, limit)
+        wait(operation, limit if timeout is None else operation.patience(limit))
     except BaseException:
         abandon(operation)
         raise

@@ -5,6 +5,7 @@ is ignored, so that a later version can add to it.
 """
 
 import enum
+import functools
 import hashlib
 import hmac
 import struct
@@ -110,12 +111,15 @@ class Codec:
         self._magic_sent = self._magic_seen = self._sealed = False
         self._hellos = [b"", b""]
         self._counts = [0, 0]
-        self._key = b""
+        self._secret = b""
 
     def agree(self, secret: bytes | None) -> None:
+        self._secret, self._sealed = secret or b"", secret is not None
+
+    @functools.cached_property
+    def _key(self) -> bytes:
         transcript = b"".join(hashlib.sha256(hello).digest() for hello in self._hellos)
-        self._key = hmac.digest(secret or b"", MAGIC + transcript, "sha256")
-        self._sealed = secret is not None
+        return hmac.digest(self._secret, MAGIC + transcript, "sha256")
 
     def token(self, label: bytes) -> bytes:
         return hmac.digest(self._key, b"token " + label, "sha256")
@@ -152,7 +156,7 @@ class Codec:
             body, seal = body[:-_SEAL_SIZE], body[-_SEAL_SIZE:]
             if not hmac.compare_digest(seal, self._seal(not self._is_server, kind, body)):
                 raise AuthenticationError("its proof does not match our secret")
-        elif kind is Kind.HELLO:
+        elif kind is Kind.HELLO and not self._hellos[not self._is_server]:
             self._hellos[not self._is_server] = body
         return kind, body
 

@@ -93,6 +93,10 @@ cdef class Operation:
     def give_back(self):
         """It has finished, but its caller was interrupted and will not take the result."""
 
+    def patience(self, limit):
+        """How long to wait, given the caller's timeout. A poll must find what is already there."""
+        return limit
+
     def describe(self):
         """What it is doing, to follow "timed out"."""
         return "waiting"

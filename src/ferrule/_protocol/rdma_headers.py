@@ -6,7 +6,7 @@ InfiniBand and RoCE pad private data with zeros, so only a header can give its t
 import errno
 from typing import NamedTuple
 
-from ferrule._errors import PeerLost, ProtocolError, Rejected
+from ferrule._errors import PeerLost, ProtocolError, rejected
 
 
 class Room(NamedTuple):
@@ -166,7 +166,3 @@ def payload_of(raw: bytes, start: int, length: int, peer: object) -> bytes:
             f"{peer} claims {length} bytes of private data but {len(raw) - start} arrived"
         )
     return raw[start : start + length]
-
-
-def rejected(peer: object, payload: bytes) -> Rejected:
-    return Rejected(f"{peer} rejected the connection", payload)

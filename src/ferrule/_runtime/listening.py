@@ -10,7 +10,7 @@ from ferrule._address import Address
 from ferrule._errors import Closed, Error, fresh_copy
 from ferrule._runtime.queues import Queue
 from ferrule._runtime.reactor import Reactor, log
-from ferrule._runtime.tasks import Job, Task, outcome, submit
+from ferrule._runtime.tasks import Job, Task, submit
 
 C = TypeVar("C")  # what accepting gives
 
@@ -38,6 +38,7 @@ class Caller(abc.ABC, Generic[C]):
     def accept(self, private_data: bytes) -> Task[C]:
         door = self.door
         job = Job(door.reactor, f"accepting {self.peer_address}", undo=door.discard)
+        job.at_hand = True
         return job.start(self.run_accept(private_data))
 
     async def run_accept(self, private_data: bytes) -> C:
@@ -76,7 +77,8 @@ class Door(abc.ABC, Generic[C]):
         self.closed = False
         self.requests: Queue[Caller[C]] = Queue(reactor, self.room_changed)
         self.unanswered: set[Caller[C]] = set()
-        self._unclaimed: list[C] = []  # accepted for a call that was cancelled too late
+        self._accepted: Queue[C] = Queue(reactor)
+        self._accepting = 0
         reactor.resources.add(self)
 
     @abc.abstractmethod
@@ -103,14 +105,17 @@ class Door(abc.ABC, Generic[C]):
         log.debug("%s: waiting for the application at %s", caller.peer_address, self.address)
         self.unanswered.add(caller)
         self.requests.put(caller)
+        self._accept_more()
         self.room_changed()
 
     def next_request(self) -> Task[Caller[C]]:
         return self.requests.get(f"waiting for a request at {self.address}")
 
     def accept(self) -> Task[C]:
-        job = Job(self.reactor, f"waiting for a request at {self.address}", undo=self._keep)
-        return job.start(self._accept_next())
+        task = self._accepted.get(f"waiting for a request at {self.address}", self._keep)
+        task.at_hand |= bool(self.requests.items)
+        self.reactor.call_soon(self._accept_more)
+        return task
 
     def close(self) -> Task[None]:
         return submit(self.reactor, f"closing {self.address}", self.shutdown)
@@ -126,22 +131,29 @@ class Door(abc.ABC, Generic[C]):
             caller.reject(why=why)
         self.requests.items.clear()
         self.requests.end(why)
-        while self._unclaimed:
-            self.discard(self._unclaimed.pop())
+        while self._accepted.items:
+            self.discard(self._accepted.items.pop())
+        self._accepted.end(why)
 
-    async def _accept_next(self) -> C:
-        while not self._unclaimed:
-            request = Task(self.reactor, "", undo=self.requests.put_back)
-            self.requests.add_taker(request)
-            caller = await outcome(request)
-            try:
-                return await caller.run_accept(b"")
-            except OSError as error:  # one caller's trouble is not the listener's
-                log.info("%s: %s", caller.peer_address, error)
-        return self._unclaimed.pop(0)
+    def _accept_more(self) -> None:
+        """Apart from the calls that want them, so that giving up a call drops no caller."""
+        while self.requests.items and self._accepted.demand > self._accepting:
+            self._accepting += 1
+            job: Job[None] = Job(self.reactor, "")
+            job.start_now(self._accept_one(self.requests.items.popleft()))
+            self.room_changed()
 
-    def _keep(self, connection: C) -> None:
+    async def _accept_one(self, caller: Caller[C]) -> None:
+        try:
+            self._keep(await caller.run_accept(b""), first=False)
+        except OSError as error:  # one caller's trouble is not the listener's
+            log.info("%s: %s", caller.peer_address, error)
+            self.reactor.call_soon(self._accept_more)
+        finally:
+            self._accepting -= 1
+
+    def _keep(self, connection: C, *, first: bool = True) -> None:
         if self.closed:
             self.discard(connection)
         else:
-            self._unclaimed.append(connection)
+            (self._accepted.put_back if first else self._accepted.put)(connection)

@@ -20,8 +20,13 @@ class Queue(Generic[T]):
         self._takers: deque[Task[T]] = deque()
         self._end: BaseException | None = None
 
-    def get(self, step: str) -> Task[T]:
-        task = Task(self.reactor, step, undo=self.put_back)
+    @property
+    def demand(self) -> int:
+        return len(self._takers)
+
+    def get(self, step: str, undo: Callable[[T], object] | None = None) -> Task[T]:
+        task = Task(self.reactor, step, undo=undo or self.put_back)
+        task.at_hand = bool(self.items or self._end)
         self.reactor.call_soon(self.add_taker, task)
         return task
 

@@ -1,5 +1,6 @@
 """Resolving names, listening and dialing, without blocking the service thread."""
 
+import contextlib
 import errno
 import os
 import select
@@ -49,6 +50,9 @@ async def resolve(address: Address) -> list[Endpoint]:
             code, reason = error.args if isinstance(error, OSError) else (0, error)
             answer.fail(socket.gaierror(code, f"cannot resolve {address.host!r}: {reason}"))
 
+    with contextlib.suppress(OSError):
+        socket.inet_pton(socket.AF_INET, address.host)
+        return [Endpoint(socket.AF_INET, (address.host, address.port))]
     try:
         return look_up(socket.AI_NUMERICHOST)
     except (OSError, UnicodeError):

@@ -7,6 +7,7 @@ from ferrule._protocol.operation import Callback, Operation
 from ferrule._runtime.reactor import READABLE, WRITABLE, Reactor, Timer
 
 T = TypeVar("T")
+_HANDOVER = 1.0
 
 
 class Task(Operation[T], Generic[T]):
@@ -15,6 +16,8 @@ class Task(Operation[T], Generic[T]):
     `on_cancel` runs if the caller gives up first. `undo` gets a value that nobody will take,
     so that a connection is closed or a message goes back to its queue.
     """
+
+    at_hand = False  # it has nothing to wait for but the service thread
 
     def __init__(
         self, reactor: Reactor, step: str, *, undo: Callable[[T], object] | None = None
@@ -41,6 +44,9 @@ class Task(Operation[T], Generic[T]):
         if undo and self.error is None:
             self.reactor.call_soon(undo, self.value)
 
+    def patience(self, limit: float) -> float:
+        return max(limit, _HANDOVER) if self.at_hand else limit
+
     def describe(self) -> str:
         return self.step
 
@@ -59,6 +65,7 @@ def submit(
 ) -> Task[T]:
     """Calls `function` on the service thread, from any thread, unless cancelled before."""
     task = Task(reactor, step, undo=undo)
+    task.at_hand = True
 
     def run() -> None:
         if task.finished:

@@ -66,7 +66,7 @@ cdef class TcpLink(Link):
     cdef double last_heard
 
     def __init__(self, int fd, double peer_timeout, bytes early=b""):
-        """Takes over `fd`. `early` is what was read along with the greeting."""
+        """Takes over `fd`, which has had `keep_alive`. `early` was read with the greeting."""
         self.name, self.fd, self.peer_timeout = "tcp", fd, peer_timeout
         open_gather(&self.gather, fd)
         self.stage = <char*>malloc(max(STAGE, len(early)))
@@ -74,7 +74,6 @@ cdef class TcpLink(Link):
             raise MemoryError
         self.staged = len(early)
         memcpy(self.stage, <char*>early, self.staged)
-        keep_alive(fd, peer_timeout)
 
     def __dealloc__(self):
         self.release()
