@@ -4,7 +4,6 @@ Neither has a name in any file system, so nothing needs /dev/shm and nothing is 
 """
 
 import contextlib
-import fcntl
 import hmac
 import os
 import socket
@@ -17,11 +16,11 @@ from ferrule._protocol.operation import Operation
 from ferrule._runtime.sockets import Acceptor, new_socket
 from ferrule._runtime.tasks import Job, readable
 from ferrule._transports.opening import TOKEN_SIZE, Meeting
+from ferrule._transports.shm import memfd
 from ferrule._transports.shm.link import ShmLink
 from ferrule._transports.shm.ring import SIZE
 
 _NAME_SIZE = 16
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 _MAX_VISITORS = 8  # any local process can see the socket's name
 
 
@@ -93,8 +92,7 @@ async def join(meeting: Meeting, details: bytes) -> Link:
         try:
             if not hmac.compare_digest(token, meeting.server_token):
                 raise OSError("the local socket is not the server's")
-            seals = fcntl.fcntl(memory, fcntl.F_GET_SEALS)
-            if seals & _SEALS != _SEALS or os.fstat(memory).st_size != SIZE:
+            if not memfd.is_sealed(memory, SIZE):
                 raise OSError("the server's shared memory is unsealed or of the wrong size")
             return _new_link(sock, memory, is_server=False)
         finally:
@@ -128,10 +126,8 @@ def _closed_on_error(sock: socket.socket) -> Iterator[socket.socket]:
 
 @contextlib.contextmanager
 def _new_memory() -> Iterator[int]:
-    memory = os.memfd_create("ferrule", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    memory = memfd.create(SIZE)
     try:
-        os.ftruncate(memory, SIZE)
-        fcntl.fcntl(memory, fcntl.F_ADD_SEALS, _SEALS)
         yield memory
     finally:
         os.close(memory)
