@@ -3,9 +3,9 @@ import os
 import pty
 import re
 import resource
-import select
 import struct
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -80,9 +80,19 @@ def test_the_second_process_ends_even_if_bench_is_killed():
     with command.started("-v", "bench", "-t", "tcp", "--duration", 60) as bench:
         next(line for line in bench.stderr if "connected over tcp" in line)
         (child,) = children_of(bench.pid)
-        with open(os.pidfd_open(child)) as ended:
-            bench.kill()
-            assert select.select([ended], [], [], 60)[0]
+        bench.kill()
+    deadline = time.monotonic() + 60
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        while b"(zombie)" not in Path(f"/proc/{child}/status").read_bytes():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+
+def test_a_second_process_that_crashes_is_quoted(tmp_path):
+    script = "import sys\nif 'serve' in sys.orig_argv: import ferrule; del ferrule.listen\n"
+    (tmp_path / "sitecustomize.py").write_text(script)
+    line = command.failure(1, "bench", PYTHONPATH=str(tmp_path))
+    assert line.startswith("ferrule: starting a second process: AttributeError")
 
 
 def test_info_tries_each_transport_and_gives_the_limits():

@@ -30,7 +30,7 @@ def local_server(transport: str, timeout: float) -> Iterator[Server]:
             [sys.executable, "-P", "-m", "ferrule", *command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
             env={**os.environ, SECRET_VARIABLE: secret},
             start_new_session=True,  # Ctrl-C is for this process alone
         )
@@ -42,7 +42,7 @@ def local_server(transport: str, timeout: float) -> Iterator[Server]:
 
 
 def _address_of(process: subprocess.Popen[bytes], timeout: float) -> str:
-    assert process.stdout is not None
+    assert process.stdout and process.stderr
     watchdog = threading.Timer(min(timeout, threading.TIMEOUT_MAX), process.kill)
     watchdog.daemon = True
     watchdog.start()
@@ -51,7 +51,10 @@ def _address_of(process: subprocess.Popen[bytes], timeout: float) -> str:
     try:
         first = json.loads(line)
     except ValueError:
-        raise Failure(_STEP, f"it ended, or did not listen within {timeout:g} s") from None
+        process.kill()
+        complaints = process.stderr.read().decode(errors="replace").strip().splitlines()
+        reason = complaints[-1] if complaints else f"it did not listen within {timeout:g} s"
+        raise Failure(_STEP, reason) from None
     if "error" in first:
         raise Failure(_STEP, first["error"])
     return str(first["address"])
