@@ -63,6 +63,9 @@ class _Server(Dialogue):
             except AuthenticationError:
                 self._refuse(Refusal.SECRET, AuthenticationError("the secrets differ"))
             self.say(Kind.PROOF)
+        if hello.transports == ("rdma",) and "rdma" in self.options.transports:
+            # The client's demand admits software devices on this side too.
+            self.options = self.options._replace(transports=hello.transports)
         for name in hello.transports:
             if await self._settle_on(name):
                 return hello
