@@ -112,6 +112,8 @@ class Holder:
 
     def _note_local_side(self) -> None:
         self.device_name = self.id.device_name
+        if self.device_name:
+            self.manager.note_device(self.device_name)
         self.local_address = sockaddr.unpack(self.id.local_address, self.scheme)
 
     def _advanced(self, before: State, report: cm.Report) -> None:

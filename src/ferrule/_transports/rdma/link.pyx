@@ -1,75 +1,24 @@
-"""A stream of bytes over a reliable connected queue pair, and loans that are fetched by RDMA read.
-
-Each send fills one receive slot of the peer, and costs one credit. It begins with the credits that
-it returns and the length of its payload, 16 bits each, little-endian. The last credit is kept for
-returning credits, so the two sides cannot starve each other. The first send each way is a
-greeting; the client's comes first, as iWARP demands.
-"""
+"""The RDMA link: the stream, and reads and writes of memory that is registered where it lies."""
 
 cimport cython
 from libc.errno cimport errno
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
-from libc.string cimport memcpy, memset
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
-from posix.uio cimport iovec
+from libc.stdint cimport uint32_t, uint64_t
 from posix.unistd cimport usleep
 
-from ferrule._protocol.link cimport REFUSED, Link
+from ferrule._protocol.link cimport MAX_ACCESSES, REFUSED
+from ferrule._protocol.native cimport monotonic
 from ferrule._transports.rdma cimport libs
-from ferrule._transports.rdma.verbs cimport Memory, QueuePair, registration_problem
-
-from ferrule._errors import ProtocolError
-
-
-cdef extern from "<poll.h>":
-    enum:
-        POLLIN
+from ferrule._transports.rdma.stream cimport ACCESSED, FETCHED, MAX_SENDS, Stream
+from ferrule._transports.rdma.verbs cimport QueuePair, registration_problem
 
 cdef enum:
-    HEADER = 4
-    GREETING = 20  # slots (4), their size (4), and the address (8) and key (4) to probe
-    MAX_SLOTS = 64
-    MIN_SLOTS = 4
-    MIN_SLOT_SIZE = 256
-    MAX_SENDS = 48
-    SIGNAL_EVERY = 8
-    MAX_READS = 4
-    SPARE_WORK = 32  # for one-sided access
-    BATCH = 16
-    INLINE_ROOM = 256
-    # Soft-iWARP hands an unsignalled send of a whole page to TCP uncopied, and completes it.
-    MAX_SLOT_SIZE = 4096
+    MIN_LOAN = 64 << 10
+    MAX_READS = 4  # of a loan
+    MAX_ACCESS_WORK = 32
 
-# The low byte of a work request's id. The rest is a slot, a size, or what a send retires.
-cdef enum:
-    RECEIVED
-    SENT
-    FETCHED
-    PROBED
+cdef double PATIENCE = 2.0  # for transfers in flight, when their memory is wanted back
 
-cdef double STOP_FETCH_PATIENCE = 2.0
-
-SEND_DEPTH = MAX_SENDS + MAX_READS + 1 + SPARE_WORK
-
-
-cdef inline uint64_t load(const char* data, int size) noexcept:
-    cdef uint64_t value = 0
-    cdef int index
-    for index in range(size):
-        value |= <uint64_t>(<uint8_t>data[index]) << 8 * index
-    return value
-
-
-cdef inline void store(char* data, int size, uint64_t value) noexcept:
-    cdef int index
-    for index in range(size):
-        data[index] = <char>(value >> 8 * index)
-
-
-cdef double clock() noexcept:
-    cdef timespec now
-    clock_gettime(CLOCK_MONOTONIC, &now)
-    return now.tv_sec + now.tv_nsec * 1e-9
+SEND_DEPTH = MAX_SENDS + MAX_READS + MAX_ACCESS_WORK + 1  # and a probe
 
 
 cdef void deregister(libs.ibv_mr** holder) noexcept:
@@ -80,349 +29,83 @@ cdef void deregister(libs.ibv_mr** holder) noexcept:
             libs.ibv_dereg_mr(mr)
 
 
-cdef struct Arrival:
-    int slot
-    int start
-    int end
+@cython.final
+@cython.no_gc
+cdef class Registration:
+    cdef libs.ibv_mr* mr
 
 
 @cython.final
-cdef class RdmaLink(Link):
-    """`memory` holds the receive slots and then the send slots. `release` frees it and `pair`."""
+@cython.no_gc
+cdef class Access:
+    """A get or a put. `local`, `address` and `unposted` describe what has yet to be posted."""
 
-    cdef QueuePair pair  # None once closed
-    cdef Memory memory
-    cdef object release
-    cdef str ending  # becomes `ended` when all that arrived has been handed out
-    cdef bint halted, armed, client
-    cdef readonly bint greeted
-    cdef char* base
-    cdef int slots, slot_size, send_slots
+    cdef object owner
+    cdef libs.ibv_mr* mr
+    cdef char* local
+    cdef uint64_t address
+    cdef uint32_t key
+    cdef Py_ssize_t unposted
+    cdef int opcode, number, in_flight
+    cdef bint unfenced
 
-    cdef Arrival arrivals[MAX_SLOTS]
-    cdef int first_arrival, arrival_count
-    cdef int owed  # slots posted that the peer has not been told of
+    cdef inline bint done(self) noexcept:
+        return not (self.unposted or self.unfenced or self.in_flight)
 
-    cdef int credits, peer_slots, chunk
-    cdef int sends, send_slots_used, next_send_slot
-    cdef int unsignalled_sends, unsignalled_slots
 
-    cdef uint64_t probe_address
-    cdef uint32_t probe_key
-    cdef bint probing, heard, newly_delivered
-    cdef uint64_t written, written_at_probe, confirmed
-    cdef double silent_since, peer_timeout
+@cython.final
+cdef class RdmaLink(Stream):
+    cdef Py_ssize_t piece_size
+    cdef bint iwarp
+    cdef int sink_access
 
     cdef libs.ibv_mr* loan
-    cdef libs.ibv_mr* window  # where reads land
+    cdef libs.ibv_mr* window  # where the reads of the peer's loan land
     cdef char* window_end
-    cdef int sink_access, reads
-    cdef Py_ssize_t read_size, requested, landed
+    cdef int reads
+    cdef Py_ssize_t requested, landed
 
-    def __init__(self, QueuePair pair not None, Memory memory not None, release, *, bint client,
-                 int slots, int slot_size, Py_ssize_t read_size, Py_ssize_t max_loan,
-                 double peer_timeout):
-        cdef int slot
-        self.send_slots = memory.size // slot_size - slots
-        if not (MIN_SLOTS <= slots <= MAX_SLOTS and MIN_SLOT_SIZE <= slot_size <= MAX_SLOT_SIZE
-                and self.send_slots >= SIGNAL_EVERY):
-            raise ValueError(f"{memory.size} bytes do not suit {slots} slots of {slot_size}")
-        self.name = "rdma"
-        self.fd = pair.fd
-        self.cheap_peek = True
-        self.pair, self.memory, self.release, self.client = pair, memory, release, client
-        self.base = <char*>memory.view.buf
-        self.slots, self.slot_size = slots, slot_size
-        self.read_size, self.peer_timeout = read_size, peer_timeout
-        self.max_loan = max(max_loan, 64 << 10)
-        self.min_loan = 64 << 10
+    cdef set shared
+    cdef list accesses  # oldest first
+    cdef int next_access, access_work
+    cdef Py_ssize_t access_bytes
+
+    def __init__(self, QueuePair pair not None, *arguments, Py_ssize_t piece_size,
+                 Py_ssize_t max_loan, **settings):
+        self.shared, self.accesses = set(), []
+        self.piece_size = piece_size
+        self.min_loan, self.max_loan = MIN_LOAN, max(max_loan, MIN_LOAN)
+        self.iwarp = pair.domain.device.iwarp
         self.sink_access = libs.IBV_ACCESS_LOCAL_WRITE
-        if pair.domain.device.iwarp:  # where the answer to a read arrives as a write
+        if self.iwarp:  # where the answer to a read arrives as a write
             self.sink_access |= libs.IBV_ACCESS_REMOTE_WRITE
-        for slot in range(slots):
-            self.post_slot(slot)
-        self.owed = 0
+        Stream.__init__(self, pair, *arguments, **settings)
 
-    def greet(self):
-        """Starts the exchange of greetings, once the queue pair is connected."""
-        if self.client:
-            self.send_greeting()
-
-    def await_greeting(self):
-        """Returns whether to sleep on `fd` and call this again."""
-        self.drain()
-        self.arm(False)
-        if self.greeted and not self.client:
-            self.send_greeting()
-        elif not self.greeted:
-            self.ended = self.ending
-        return not self.greeted and self.ending is None
-
-    def end(self, str reason):
-        """For the service thread, which may find the link in use, and so only takes note."""
-        if self.ending is None:
-            self.ending = reason
-        if self.on_change is not None:
-            self.on_change()
-
-    cdef int halt(self, str reason) except -1:
-        if self.ending is None:
-            self.ending = reason
-        if not self.halted:
-            self.halted = True
-            self.pair.halt()
+    cdef int complete_transfer(self, int kind, uint64_t detail) except -1:
+        cdef Access access
+        self.heard = True
+        if kind == ACCESSED:
+            self.access_work -= 1
+            self.access_bytes -= detail >> 16
+            for access in self.accesses:
+                if access.number == <int>(detail & 0xFFFF):
+                    access.in_flight -= 1
+            self.post_accesses()
+        elif self.reads:
+            self.reads -= 1
+            self.landed += detail
         return 0
 
-    cdef int violation(self, str what) except -1:
-        self.halt(f"it {what}")
-        raise ProtocolError(f"the peer {what}")
-
-    # Completions
-
-    cdef int reap(self) except -1:
-        cdef libs.ibv_wc done[BATCH]
-        cdef int count = BATCH, index
-        while count == BATCH and self.pair is not None:
-            count = libs.ibv_poll_cq(self.pair.cq, BATCH, done)
-            if count < 0:
-                self.halt("the RDMA completion queue failed")
-            for index in range(count):
-                self.complete(&done[index])
-        if self.owed * 2 >= self.slots:
-            self.return_credits()
-        return 0
-
-    cdef int complete(self, libs.ibv_wc* done) except -1:
-        cdef int kind = done.wr_id & 0xFF
-        cdef uint64_t detail = done.wr_id >> 8
-        if done.status == libs.IBV_WC_WR_FLUSH_ERR:
-            self.halt("it disconnected")
-        elif done.status != libs.IBV_WC_SUCCESS:
-            self.halt(f"RDMA reported: {libs.ibv_wc_status_str(done.status).decode()}")
-        elif kind == RECEIVED:
-            self.heard = True
-            self.receive(detail, done.byte_len if done.opcode == libs.IBV_WC_RECV else 0)
-        elif kind == SENT:
-            self.sends -= detail & 0xFF
-            self.send_slots_used -= detail >> 8
-        elif kind == FETCHED:
-            self.heard = True
-            if self.reads:
-                self.reads -= 1
-                self.landed += detail
-        else:
-            self.heard, self.probing = True, False
-            self.newly_delivered |= self.confirmed != self.written_at_probe
-            self.confirmed = self.written_at_probe
-        return 0
-
-    cdef int receive(self, int slot, int size) except -1:
-        cdef char* data = self.base + slot * self.slot_size
-        cdef int credits = load(data, 2), length = load(data + 2, 2)
-        if size != HEADER + length:
-            self.violation(f"sent {size} bytes in a slot whose header claims {HEADER + length}")
-        if not self.greeted:
-            self.take_greeting(data + HEADER, length)
-            return self.post_slot(slot)
-        if self.credits + credits > self.peer_slots:
-            self.violation("returned credits that it was never owed")
-        self.credits += credits
-        if not length:
-            return self.post_slot(slot)
-        self.arrivals[(self.first_arrival + self.arrival_count) % MAX_SLOTS] = Arrival(
-            slot, HEADER, size
-        )
-        self.arrival_count += 1
-        return 0
-
-    cdef int post_slot(self, int slot) except -1:
-        cdef libs.ibv_sge piece = libs.ibv_sge(
-            <size_t>(self.base + slot * self.slot_size), self.slot_size, self.memory.mr.lkey
-        )
-        cdef libs.ibv_recv_wr work = libs.ibv_recv_wr(slot << 8 | RECEIVED, NULL, &piece, 1)
-        cdef libs.ibv_recv_wr* bad
-        if self.ending is None and libs.ibv_post_recv(self.pair.qp, &work, &bad):
-            self.halt("it disconnected")
-        self.owed += 1
-        return 0
-
-    # Greetings
-
-    cdef int send_greeting(self) except -1:
-        cdef char greeting[GREETING]
-        cdef iovec piece
-        store(greeting, 4, self.slots)
-        store(greeting + 4, 4, self.slot_size)
-        store(greeting + 8, 8, self.memory.address)
-        store(greeting + 16, 4, self.memory.key)
-        piece.iov_base, piece.iov_len = greeting, GREETING
-        self.chunk = max(self.chunk, GREETING)
-        self.send(&piece, GREETING, 1)
-        return 0
-
-    cdef int take_greeting(self, char* data, int length) except -1:
-        cdef uint64_t slots = load(data, 4), slot_size = load(data + 4, 4)
-        if length != GREETING or not MIN_SLOTS <= slots < 1 << 16 or slot_size < MIN_SLOT_SIZE:
-            self.violation("sent a greeting that makes no sense")
-        self.peer_slots = slots
-        # The client's greeting was paid for in advance, and the server's returns that credit.
-        self.credits = slots
-        # The last byte of a send slot stays free, for probes to land in.
-        self.chunk = min(slot_size, <uint64_t>self.slot_size - 1) - HEADER
-        self.probe_address, self.probe_key = load(data + 8, 8), load(data + 16, 4)
-        self.greeted = True
-        if not self.client:
-            self.owed -= 1
-        return 0
-
-    # Sending
-
-    cdef inline int data_room(self) noexcept:
-        """How many sends may carry payload now."""
-        return min(self.credits - 1, MAX_SENDS - 1 - self.sends,
-                   self.send_slots - 1 - self.send_slots_used)
-
-    cdef int return_credits(self) except -1:
-        if self.credits > 0 and self.sends < MAX_SENDS and self.send_slots_used < self.send_slots:
-            self.send(NULL, 0, 1)
-        return 0
-
-    cdef Py_ssize_t send(self, iovec* pieces, Py_ssize_t size, int most) except -1:
-        """Posts up to `most` sends at once, and returns how many of `size` bytes they carry."""
-        cdef libs.ibv_send_wr work[BATCH]
-        cdef libs.ibv_sge parts[BATCH]
-        cdef char small[INLINE_ROOM]
-        cdef Py_ssize_t taken = 0
-        cdef size_t offset = 0, step
-        cdef int count = 0, length, filled
-        cdef char* data
-        if self.ending is not None:
-            return 0
-        while count < min(most, BATCH) and (taken < size or not count):
-            length = min(size - taken, self.chunk)
-            memset(&work[count], 0, sizeof(work[0]))
-            if HEADER + size <= min(self.pair.max_inline, INLINE_ROOM):
-                data = small
-                work[count].send_flags = libs.IBV_SEND_INLINE
-            else:
-                data = self.take_send_slot()
-            store(data, 2, self.owed)
-            store(data + 2, 2, length)
-            self.owed = filled = 0
-            while filled < length:
-                step = min(pieces.iov_len - offset, <size_t>(length - filled))
-                memcpy(data + HEADER + filled, <char*>pieces.iov_base + offset, step)
-                filled += step
-                offset += step
-                if offset == pieces.iov_len:
-                    pieces += 1
-                    offset = 0
-            parts[count] = libs.ibv_sge(<size_t>data, HEADER + length, self.memory.mr.lkey)
-            self.prepare_send(&work[count], &parts[count])
-            if count:
-                work[count - 1].next = &work[count]
-            count += 1
-            taken += length
-        self.post(work)
-        return taken
-
-    cdef inline char* take_send_slot(self) noexcept:
-        cdef int slot = self.next_send_slot
-        self.next_send_slot = (slot + 1) % self.send_slots
-        self.send_slots_used += 1
-        self.unsignalled_slots += 1
-        return self.base + (self.slots + slot) * self.slot_size
-
-    cdef inline void prepare_send(self, libs.ibv_send_wr* work, libs.ibv_sge* part) noexcept:
-        work.opcode, work.sg_list, work.num_sge = libs.IBV_WR_SEND, part, 1
-        work.wr_id = SENT
-        self.credits -= 1
-        self.sends += 1
-        self.unsignalled_sends += 1
-        if self.unsignalled_sends == SIGNAL_EVERY or self.unsignalled_slots == SIGNAL_EVERY // 2:
-            work.send_flags |= libs.IBV_SEND_SIGNALED
-            work.wr_id |= self.unsignalled_sends << 8 | self.unsignalled_slots << 16
-            self.unsignalled_sends = self.unsignalled_slots = 0
-
-    cdef int post(self, libs.ibv_send_wr* work) except -1:
-        cdef libs.ibv_send_wr* bad
-        if libs.ibv_post_send(self.pair.qp, work, &bad):
-            self.halt("it disconnected")
-        return 0
-
-    cdef int post_read(self, uint64_t ticket, char* into, Py_ssize_t size, uint32_t local_key,
-                       uint64_t address, uint32_t key) except -1:
-        cdef libs.ibv_sge part = libs.ibv_sge(<size_t>into, size, local_key)
-        cdef libs.ibv_send_wr work
-        memset(&work, 0, sizeof(work))
-        work.wr_id, work.sg_list, work.num_sge = ticket, &part, 1
-        work.opcode, work.send_flags = libs.IBV_WR_RDMA_READ, libs.IBV_SEND_SIGNALED
-        work.wr.rdma.remote_addr, work.wr.rdma.rkey = address, key
-        return self.post(&work)
-
-    # The stream
-
-    cdef Py_ssize_t write(self, iovec* pieces, int count) except -1:
-        cdef Py_ssize_t size = 0
-        cdef int index
-        for index in range(count):
-            size += pieces[index].iov_len
-        if self.data_room() * <Py_ssize_t>self.chunk < size:
-            self.reap()
-        if not size or self.data_room() <= 0:
-            return 0
-        size = self.send(pieces, size, self.data_room())
-        self.written += size
-        return size
-
-    cdef Py_ssize_t peek(self, char** data) except -1:
-        cdef Arrival* arrival = &self.arrivals[self.first_arrival]
-        if not self.arrival_count:
-            self.reap()
-        if not self.arrival_count:
-            if self.ending is not None and not self.landed:
-                self.ended = self.ending
-            return 0
-        data[0] = self.base + arrival.slot * self.slot_size + arrival.start
-        return arrival.end - arrival.start
-
-    cdef int consume(self, Py_ssize_t count) except -1:
-        cdef Arrival* arrival = &self.arrivals[self.first_arrival]
-        if not self.arrival_count:
-            return 0
-        arrival.start += count
-        if arrival.start == arrival.end:
-            self.first_arrival = (self.first_arrival + 1) % MAX_SLOTS
-            self.arrival_count -= 1
-            self.post_slot(arrival.slot)
-            if self.owed * 2 >= self.slots:
-                self.return_credits()
-        return 0
+    cdef bint has_work(self) noexcept:
+        cdef Access access
+        for access in self.accesses:
+            if access.done():
+                return True
+        # Input has to wait behind a fetch, whose reads are sure to wake the sleeper.
+        return self.landed or (self.arrival_count and not self.reads)
 
     cdef bint work(self) except -1:
-        return self.reads > 0
-
-    cdef int arm(self, bint writing) except -1:
-        if self.pair is None:
-            return 0
-        if not self.armed:
-            self.armed = True
-            libs.ibv_req_notify_cq(self.pair.cq, 0)
-        self.reap()
-        if self.newly_delivered:
-            self.newly_delivered = False
-            return 0
-        # Input may have to wait behind a fetch, whose reads are sure to wake the sleeper.
-        if (self.arrival_count and not self.reads) or self.landed or self.ending is not None:
-            return 0
-        return 0 if writing and self.data_room() > 0 else POLLIN
-
-    cdef int drain(self) except -1:
-        if self.pair is not None and self.pair.drain():
-            self.armed = False
-        return 0
-
-    # Loans
+        return self.reads or self.access_work
 
     cdef libs.ibv_mr* register(self, char* data, Py_ssize_t size, int access) except? NULL:
         cdef libs.ibv_pd* pd = self.pair.domain.pd
@@ -434,6 +117,17 @@ cdef class RdmaLink(Link):
         if not mr:
             self.slow_path = registration_problem(size, code)
         return mr
+
+    cdef bint linger(self, double deadline) except -1:
+        """Waits a moment for completions. Returns false when there is no point."""
+        if self.ending is not None or monotonic() > deadline:
+            return False
+        with nogil:
+            usleep(50)
+        self.reap()
+        return True
+
+    # Loans
 
     cdef bint lend(self, char* data, Py_ssize_t size, uint64_t* key) except -1:
         if self.ending is not None:
@@ -467,11 +161,13 @@ cdef class RdmaLink(Link):
                 return REFUSED
             self.window_end = into + count
         while self.window and self.reads < MAX_READS and self.ending is None:
-            count = min(self.window_end - into - self.requested, self.read_size)
+            count = min(self.window_end - into - self.requested, self.piece_size)
             if count <= 0:
                 break
-            self.post_read(<uint64_t>count << 8 | FETCHED, into + self.requested, count,
-                           self.window.lkey, address + self.requested, key)
+            self.post_transfer(
+                <uint64_t>count << 8 | FETCHED, libs.IBV_WR_RDMA_READ, into + self.requested,
+                count, self.window.lkey, address + self.requested, key,
+            )
             self.requested += count
             self.reads += 1
         landed, self.landed = self.landed, 0
@@ -484,12 +180,10 @@ cdef class RdmaLink(Link):
         return landed
 
     cdef int stop_fetch(self) except -1:
-        cdef double deadline = clock() + STOP_FETCH_PATIENCE
+        cdef double deadline = monotonic() + PATIENCE
         try:
-            while self.reads and self.ending is None and clock() < deadline:
-                with nogil:
-                    usleep(50)
-                self.reap()
+            while self.reads and self.linger(deadline):
+                pass
         finally:
             if self.reads:
                 self.halt("an RDMA read could not be stopped in any other way")
@@ -497,50 +191,116 @@ cdef class RdmaLink(Link):
             deregister(&self.window)
         return 0
 
-    # Liveness and the end
+    # One-sided access
 
-    cdef int probe(self) except -1:
-        """Reads a byte of the peer's slots, which its adapter or kernel answers for it."""
-        if not self.probing and self.ending is None:
-            self.probing, self.written_at_probe = True, self.written
-            self.post_read(PROBED, self.base + self.memory.size - 1, 1, self.memory.mr.lkey,
-                           self.probe_address, self.probe_key)
+    cdef object share(self, char* data, Py_ssize_t size, bint writable, uint64_t* key):
+        cdef Registration registration = Registration.__new__(Registration)
+        cdef int access = libs.IBV_ACCESS_REMOTE_READ
+        if self.ending is not None:
+            return None
+        if writable:
+            access |= libs.IBV_ACCESS_LOCAL_WRITE | libs.IBV_ACCESS_REMOTE_WRITE
+        registration.mr = self.register(data, size, access)
+        if not registration.mr:
+            return None
+        self.shared.add(registration)
+        key[0] = registration.mr.rkey
+        return registration
+
+    cdef int unshare(self, handle) except -1:
+        self.shared.discard(handle)
+        deregister(&(<Registration?>handle).mr)
         return 0
 
-    cdef bint delivered(self) except -1:
-        # On iWARP a send completes when it is queued, but a read only after all that precedes it.
-        self.reap()
-        if self.confirmed != self.written:
-            self.probe()
-        return self.confirmed == self.written
+    cdef bint start_access(self, owner, char* local, uint64_t address, uint64_t key,
+                           Py_ssize_t size, bint writing) except -1:
+        cdef Access access = Access.__new__(Access)
+        if self.ending is not None or len(self.accesses) >= MAX_ACCESSES:
+            return False
+        access.mr = self.register(local, size, 0 if writing else self.sink_access)
+        if not access.mr:
+            return False
+        access.owner, access.local, access.unposted = owner, local, size
+        access.address, access.key = address, key
+        access.opcode = libs.IBV_WR_RDMA_WRITE if writing else libs.IBV_WR_RDMA_READ
+        access.unfenced = writing and self.iwarp  # where a write completes before it arrives
+        # They complete in order, so a number is never met again while it is in flight.
+        access.number = self.next_access = (self.next_access + 1) & 0xFFFF
+        self.accesses.append(access)
+        self.post_accesses()
+        return True
 
-    cdef int check(self, double now) except -1:
-        self.reap()
-        if self.heard or not self.probing or not self.silent_since:
-            self.heard, self.silent_since = False, now
-            self.probe()
-        elif now - self.silent_since >= self.peer_timeout / 2:
-            self.halt(f"its host has not answered for {now - self.silent_since:.1f} s")
+    cdef int post_accesses(self) except -1:
+        cdef Access access
+        cdef Py_ssize_t count
+        cdef uint64_t ticket
+        for access in self.accesses:
+            while access.unposted or access.unfenced:
+                if (self.ending is not None or self.access_work == MAX_ACCESS_WORK
+                        or self.access_bytes >= MAX_READS * self.piece_size):
+                    return 0
+                count = min(access.unposted, self.piece_size)
+                ticket = (<uint64_t>count << 16 | access.number) << 8 | ACCESSED
+                if count:
+                    self.post_transfer(ticket, access.opcode, access.local, count,
+                                       access.mr.lkey, access.address, access.key)
+                else:
+                    self.post_fence(ticket)
+                    access.unfenced = False
+                access.local += count
+                access.address += count
+                access.unposted -= count
+                access.in_flight += 1
+                self.access_work += 1
+                self.access_bytes += count
         return 0
 
-    cpdef close(self):
-        if self.pair is None:
-            return
-        self.halt("the connection was closed")
-        self.forget()
-        deregister(&self.loan)
-        deregister(&self.window)
-        self.release()
+    cdef object finished_access(self):
+        cdef Access access
+        self.reap()
+        for access in self.accesses:
+            if access.done():
+                self.accesses.remove(access)
+                deregister(&access.mr)
+                return access.owner
+        return None
 
-    cpdef disown(self):
-        if self.pair is not None:
-            self.pair.disown()
-            self.ending = "the connection belongs to the parent process"
-            self.loan = self.window = NULL
-            self.forget()
+    cdef int stop_access(self, owner) except -1:
+        cdef double deadline = monotonic() + PATIENCE
+        cdef Access access
+        for access in self.accesses:
+            if access.owner is owner:
+                break
+        else:
+            return 0
+        access.unposted = 0
+        try:
+            while not access.done() and self.linger(deadline):
+                pass
+        finally:
+            if not access.done():
+                self.halt("a get or put could not be stopped in any other way")
+            self.accesses.remove(access)
+            deregister(&access.mr)
+        return 0
 
-    cdef void forget(self) noexcept:
-        self.pair = self.memory = self.on_change = None
-        self.fd = -1
-        self.halted = True
-        self.arrival_count = self.reads = self.landed = 0
+    cdef int forget(self, bint ours) except -1:
+        cdef Registration registration
+        cdef Access access
+        Stream.forget(self, ours)
+        self.reads = self.landed = self.access_work = 0
+        drop(&self.loan, ours)
+        drop(&self.window, ours)
+        while self.accesses:
+            access = self.accesses.pop()
+            drop(&access.mr, ours)
+        while self.shared:
+            registration = self.shared.pop()
+            drop(&registration.mr, ours)
+        return 0
+
+
+cdef void drop(libs.ibv_mr** holder, bint ours) noexcept:
+    if ours:
+        deregister(holder)
+    holder[0] = NULL

@@ -18,6 +18,7 @@ from ferrule._transports.rdma.link import SEND_DEPTH, RdmaLink
 PARAMETERS = cm.Parameters(
     responder_resources=16, initiator_depth=16, flow_control=1, retry_count=7, rnr_retry_count=7
 )
+_NUDGE_INTERVAL = 0.25
 
 
 class Slots(NamedTuple):
@@ -48,7 +49,9 @@ async def connect(
     link = _prepare(endpoint, options, client=True)
     check_answer(await endpoint.connect(private_data, PARAMETERS))
     endpoint.confirm()
-    await _greet(endpoint, link, options.handshake_timeout)
+    # Soft-iWARP overlooks bytes that reach a server in the middle of its accept, until more come.
+    nudging = endpoint.device.iwarp and sysfs.is_software(endpoint.device.name)
+    await _greet(endpoint, link, options.handshake_timeout, nudging=nudging)
     return link
 
 
@@ -70,7 +73,7 @@ def _prepare(endpoint: Endpoint, options: Options, *, client: bool) -> RdmaLink:
     memory = endpoint.hold(verbs.Memory(domain, mmap.mmap(-1, slots.memory), access))
     pair = endpoint.attach(endpoint.hold(verbs.QueuePair(domain, SEND_DEPTH, slots.receive)))
     # Software devices drop packets when much is asked for at once.
-    read_size = 128 << 10 if sysfs.is_software(endpoint.device.name) else 2 << 20
+    piece_size = 128 << 10 if sysfs.is_software(endpoint.device.name) else 2 << 20
     return RdmaLink(
         pair,
         memory,
@@ -78,13 +81,15 @@ def _prepare(endpoint: Endpoint, options: Options, *, client: bool) -> RdmaLink:
         client=client,
         slots=slots.receive,
         slot_size=slots.size,
-        read_size=min(read_size, endpoint.max_transfer),
+        piece_size=min(piece_size, endpoint.max_transfer),
         max_loan=min(limit // 8, 64 << 20),
         peer_timeout=options.peer_timeout,
     )
 
 
-async def _greet(endpoint: Endpoint, link: RdmaLink, timeout: float) -> None:
+async def _greet(
+    endpoint: Endpoint, link: RdmaLink, timeout: float, *, nudging: bool = False
+) -> None:
     ended: Operation[None] = Operation()
 
     def on_end() -> None:
@@ -95,9 +100,13 @@ async def _greet(endpoint: Endpoint, link: RdmaLink, timeout: float) -> None:
     endpoint.when_ended(on_end)
     deadline = time.monotonic() + timeout
     link.greet()
+    nudge_at = time.monotonic() + _NUDGE_INTERVAL
     while link.await_greeting():
         if (left := deadline - time.monotonic()) <= 0:
             raise PeerLost(f"{endpoint.peer_address} did not greet within {timeout:g} s")
-        await Pause(link.fd, READABLE, ended, left)
+        if nudging and time.monotonic() >= nudge_at:
+            link.nudge()
+            nudge_at = time.monotonic() + _NUDGE_INTERVAL
+        await Pause(link.fd, READABLE, ended, min(left, _NUDGE_INTERVAL))
     if not link.greeted:
         raise PeerLost(f"lost {endpoint.peer_address} before its greeting: {link.ended}")

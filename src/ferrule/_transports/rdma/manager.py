@@ -60,6 +60,10 @@ class Manager:
         id.close()
         self._close_if_idle()
 
+    def note_device(self, name: str) -> None:
+        """librdmacm has opened it, perhaps so lately that no check has seen it yet."""
+        self._present.add(name)
+
     def device(self, name: str) -> Device:
         device = self._devices.get(name)
         if device is None:

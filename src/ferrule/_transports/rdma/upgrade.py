@@ -6,7 +6,7 @@ from ferrule._address import Address
 from ferrule._errors import ProtocolError, TransportUnavailable
 from ferrule._protocol.link import Link
 from ferrule._protocol.operation import Operation
-from ferrule._runtime.tasks import Job, outcome
+from ferrule._runtime.tasks import Job
 from ferrule._transports.opening import Meeting
 from ferrule._transports.rdma import linking, starting, sysfs
 from ferrule._transports.rdma.endpoints import Endpoint, Holder, Passive
@@ -58,12 +58,7 @@ async def join(meeting: Meeting, details: bytes) -> Link:
     if len(details) != 2:
         raise ProtocolError(f"{meeting.peer_address} sent an RDMA invitation that names no port")
     there = Address(meeting.peer_address.host, int.from_bytes(details, "big"))
-    # An address behind NAT may lead nowhere on the fabric, which takes minutes to say so.
-    job: Job[Link] = Job(meeting.reactor, f"reaching {there} over RDMA", undo=_close_link)
-    return await outcome(job.start(_join(meeting, there)), meeting.options.handshake_timeout)
 
-
-async def _join(meeting: Meeting, there: Address) -> Link:
     def check_token(token: bytes) -> None:
         if not hmac.compare_digest(token, meeting.server_token):
             raise ProtocolError(f"{there} is not the program that was met over TCP")
