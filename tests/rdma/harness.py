@@ -10,18 +10,17 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.peers import uct
+
 ROOT = Path(__file__).resolve().parents[2]
-PEERS = ROOT / "tests/peers"
 SUITES = ["tests/rdma/guest", "tests/contract"]
-TIME_LIMIT = 900
+TIME_LIMIT = int(os.environ.get("RDMA_VM_TIMEOUT", 900))
 
 PACKAGES = [
     *("qemu-system-x86", "busybox-static", "cpio", "kmod", "xz-utils", "iproute2"),
     *("librdmacm-dev", "libibverbs-dev", "ibverbs-providers"),
     *("rdmacm-utils", "libfabric-bin", "libfabric-dev", "libucx-dev"),
 ]
-# C programs that the guest finds in $RDMA_VM_SCRATCH, and their libraries.
-PROGRAMS = {"uct_cm_peer": ["-luct", "-lucs"], "fabric_peer": ["-lfabric"]}
 
 
 def missing_package():
@@ -33,7 +32,7 @@ def missing_package():
 
 
 def prepare(scratch):
-    """Does on the host what would be slow in the guest: compiling Python and C."""
+    """Does on the host what would be slow in the guest: compiling Python, and the C peers."""
     environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
     for command in (
         ["compileall", "-q", "src", "tests", "examples"],
@@ -46,20 +45,23 @@ def prepare(scratch):
             capture_output=True,
             check=False,
         )
-    for name, libraries in PROGRAMS.items():
-        if (source := PEERS / f"{name}.c").exists():
-            subprocess.run(["cc", "-O1", source, "-o", scratch / name, *libraries], check=True)
+    shutil.copy(uct.build("uct_cm_peer"), scratch / "uct_cm_peer")
+    source = ROOT / "tests/peers/fabric_peer.c"
+    command = ["cc", "-Wall", "-Wextra", source, "-o", scratch / "fabric_peer", "-lfabric"]
+    subprocess.run(command, check=True)
 
 
 def start(provider, arguments, scratch, **popen_options):
     """The guest starts outside the project, whose files it can then cache."""
     pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-p", "pytest_timeout"]
-    inside = ["env", "-C", ROOT, "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", *pytest, *arguments]
+    limited = ["setpriv", "--bounding-set", "-ipc_lock"]  # or root could lock any amount of memory
+    inside = [*limited, "env", "-C", ROOT, "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", *pytest, *arguments]
     guest = [ROOT / "tools/rdma-vm", "--provider", provider, "--timeout", str(TIME_LIMIT)]
     return subprocess.Popen(
         [*guest, "--", *inside],
         cwd=tempfile.mkdtemp(dir=scratch),
-        env={**os.environ, "RDMA_VM_SCRATCH": str(scratch)},
+        # With a second CPU, a foreign client can outrun Soft-iWARP's accept and go unheard.
+        env={"RDMA_VM_CPUS": "1", **os.environ, "RDMA_VM_SCRATCH": str(scratch)},
         **popen_options,
     )
 

@@ -13,14 +13,13 @@ def guests(request, tmp_path_factory):
         pytest.skip(f"needs the Debian package {package}")
     scratch = tmp_path_factory.mktemp("guest")
     harness.prepare(scratch)
-    suites = [suite for suite in harness.SUITES if (harness.ROOT / suite).exists()]
     running = {}
     for item in request.session.items:
         if item.module is request.module:
             provider = item.callspec.params["provider"]
             log = scratch / f"{provider}.log"
             with log.open("w") as output:
-                arguments = ["-v", "--durations=10", *suites]
+                arguments = ["-v", "--durations=10", *harness.SUITES]
                 options = {"stdout": output, "stderr": subprocess.STDOUT}
                 running[provider] = harness.start(provider, arguments, scratch, **options), log
     yield running

@@ -77,8 +77,11 @@ def program(*command, **options):
 
 
 def output_of(process, status=0):
-    output = process.communicate(timeout=PATIENCE)[0]
-    assert process.returncode == status, output
+    """What it has yet to say, which has to fit in a pipe."""
+    process.wait(PATIENCE)
+    output = process.stdout.read()
+    print(output)
+    assert process.returncode == status
     return output
 
 

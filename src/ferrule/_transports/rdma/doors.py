@@ -53,9 +53,12 @@ class RdmaDoor(Door[C], Generic[C]):
             log.info("%s: refused, as the backlog is full", endpoint.peer_address)
             endpoint.reject(busy=True)
             return
-        caller = RdmaCaller(self, endpoint)
+        caller = self.make_caller(endpoint)
         endpoint.when_ended(caller.lost)
         self.announce(caller)
+
+    def make_caller(self, endpoint: Endpoint) -> RdmaCaller[C]:
+        return RdmaCaller(self, endpoint)
 
     def stop_listening(self) -> None:
         self.passive.close()

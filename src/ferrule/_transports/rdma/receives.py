@@ -1,0 +1,65 @@
+"""Buffers that are posted for a foreign peer's messages, on one queue pair or on a shared queue."""
+
+import contextlib
+import mmap
+
+from ferrule._errors import TransportUnavailable
+from ferrule._runtime.reactor import Reactor
+from ferrule._transports.rdma import verbs
+
+
+class Receives:
+    """They come with a protection domain, which their queue pairs have to use.
+
+    A receive's ticket is its slot. Each user closes them once, after its queue pair.
+    """
+
+    def __init__(self, device: verbs.Device, depth: int, size: int, *, shared: bool) -> None:
+        if shared and not device.max_shared_queues:
+            raise TransportUnavailable(f"{device.name} has no shared receive queues")
+        if depth > device.max_queue_depth:
+            raise TransportUnavailable(
+                f"receive_depth is {depth} but {device.name} allows {device.max_queue_depth}"
+            )
+        self.depth, self.size, self.users = depth, size, 1
+        self._buffer = memoryview(mmap.mmap(-1, depth * size))
+        with contextlib.ExitStack() as undo:
+            self.domain = verbs.Domain(device)
+            undo.callback(self.domain.close)
+            self._memory = verbs.Memory(self.domain, self._buffer, verbs.LOCAL_WRITE)
+            undo.callback(self._memory.close)
+            self.queue = verbs.SharedQueue(self.domain, depth) if shared else None
+            if self.queue:
+                undo.callback(self.queue.close)
+                for slot in range(depth):
+                    self.post(slot, self.queue)
+            self._undo = undo.pop_all()
+
+    def post(self, slot: int, target: verbs.QueuePair | verbs.SharedQueue) -> None:
+        target.post_receive(slot, self._memory, slot * self.size, self.size)
+
+    def copy(self, slot: int, length: int) -> bytearray:
+        start = slot * self.size
+        return bytearray(self._buffer[start : start + length])
+
+    def close(self) -> None:
+        self.users -= 1
+        if not self.users:
+            self._undo.close()
+            self._buffer.release()
+
+
+class SharedReceives:
+    """The process's shared receive queues: one for each device, depth and size."""
+
+    def __init__(self, reactor: Reactor) -> None:
+        self._all: dict[tuple[str, int, int], Receives] = {}
+
+    def join(self, device: verbs.Device, depth: int, size: int) -> Receives:
+        self._all = {key: receives for key, receives in self._all.items() if receives.users}
+        key = device.name, depth, size
+        if key in self._all:
+            self._all[key].users += 1
+        else:
+            self._all[key] = Receives(device, depth, size, shared=True)
+        return self._all[key]

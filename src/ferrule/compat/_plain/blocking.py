@@ -1,0 +1,119 @@
+"""The objects of `compat.verbs` and `compat.libfabric`, whose calls block the thread."""
+
+import contextlib
+from typing import Generic, Self, TypeVar
+
+from ferrule._engine import waiting
+from ferrule._engine.waiting import check_timeout, finish
+from ferrule._fronts import blocking
+from ferrule._options import CLOSE_TIMEOUT, Buffer
+from ferrule._protocol.operation import Operation
+from ferrule.compat._plain.shared import ConnectionBase, FabricFacts, RegionBase, bytes_of, view_of
+
+C = TypeVar("C")
+
+
+def _finish_if_started(operation: Operation[None] | None, timeout: float | None = None) -> None:
+    if operation is not None:
+        waiting.finish(operation, timeout)
+
+
+class Connection(ConnectionBase):
+    """Bare RDMA messages to and from one peer. Any number of threads may use it at once.
+
+    Its calls raise `Closed` once either side has disconnected, which is also how a killed peer
+    looks, and `PeerLost` when the fabric reports a failure. Receives first return the messages
+    that had arrived. Every buffer is copied, and is the caller's again when the call ends.
+    """
+
+    def send(self, data: Buffer, *, timeout: float | None = None) -> None:
+        """Posts one send, for which the peer needs a large enough receive.
+
+        After a timeout the peer never receives the message.
+        """
+        check_timeout(timeout)
+        finish(self._start_send(data), timeout)
+
+    def recv(self, *, timeout: float | None = None) -> bytearray:
+        """Returns the next message. A timeout loses nothing."""
+        check_timeout(timeout)
+        return finish(self._start_recv(), timeout)
+
+    def recv_into(self, buffer: Buffer, *, timeout: float | None = None) -> int:
+        """Returns the size. After `BufferTooSmall` or a timeout the message is still queued."""
+        check_timeout(timeout)
+        with bytes_of(buffer, writable=True) as into:
+            finish(task := self._start_recv(), timeout)
+            return self._land(task, into)
+
+    def close(self, *, timeout: float | None = CLOSE_TIMEOUT) -> None:
+        """Waits for what was posted, then disconnects. If that times out, it aborts."""
+        check_timeout(timeout)
+        _finish_if_started(self._start_close(), timeout)
+
+    def abort(self) -> None:
+        """Disconnects at once."""
+        _finish_if_started(self._start_abort())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        elif issubclass(kind, Exception):
+            with contextlib.suppress(OSError):  # the first error is the one to see
+                self.close()
+        else:
+            self._start_close()
+
+
+class Region(RegionBase):
+    """Memory that the peer may read, and perhaps write, until this or the connection closes."""
+
+    def close(self) -> None:
+        """Revokes the key. A peer that uses it afterwards breaks the connection."""
+        _finish_if_started(self._start_close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class VerbsConnection(Connection):
+    """Also reads and writes remote memory. An address or key that is refused ends it."""
+
+    def register(self, buffer: Buffer, *, writable: bool = False) -> Region:
+        """Holds a contiguous buffer for the peer to read, and to write if `writable`.
+
+        Raises `TransportUnavailable` if the locked-memory limit does not allow it.
+        """
+        return Region(finish(self._start_register(buffer, writable), None), self)
+
+    def read(self, address: int, key: int, into: Buffer, *, timeout: float | None = None) -> None:
+        """Fills `into` from the peer's memory. A timeout leaves it untouched."""
+        check_timeout(timeout)
+        with bytes_of(into, writable=True) as view:
+            copy = bytearray(len(view))
+            finish(self._start_access(address, key, copy, False), timeout)
+            view[:] = copy
+
+    def write(self, address: int, key: int, data: Buffer, *, timeout: float | None = None) -> None:
+        """Writes to the peer's memory, ahead of any later send. After a timeout it may yet land."""
+        check_timeout(timeout)
+        finish(self._start_access(address, key, bytearray(view_of(data)), True), timeout)
+
+
+class Request(blocking.Request[C], FabricFacts):
+    """A caller that waits for an answer. It is rejected if it is dropped or its listener closes."""
+
+
+class Listener(blocking.Listener[C], Generic[C]):
+    """Iterating yields requests until it is closed."""
+
+    def next_request(self, *, timeout: float | None = None) -> Request[C]:
+        """Returns the caller that has waited longest."""
+        check_timeout(timeout)
+        return Request(finish(self._door.next_request(), timeout), self._wrap, self)

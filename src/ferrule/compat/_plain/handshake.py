@@ -1,0 +1,66 @@
+"""Connects and accepts with one reliable connected queue pair, in jobs."""
+
+from collections.abc import Callable
+
+from ferrule._address import Address
+from ferrule._runtime.listening import Door
+from ferrule._runtime.reactor import Reactor
+from ferrule._transports.rdma import cm, starting
+from ferrule._transports.rdma.doors import RdmaDoor
+from ferrule._transports.rdma.endpoints import Endpoint
+from ferrule._transports.rdma.plain import PlainConnection
+from ferrule._transports.rdma.receives import Receives, SharedReceives
+from ferrule.compat._plain.settings import Settings
+
+
+async def listen(
+    reactor: Reactor, address: Address, backlog: int, settings: Settings
+) -> Door[PlainConnection]:
+    async def accept(endpoint: Endpoint, private_data: bytes) -> PlainConnection:
+        connection = prepare(endpoint, settings)
+        await endpoint.accept(private_data, parameters(settings), settings.handshake_timeout)
+        return connection.start()
+
+    passive = await starting.listen(reactor, address, settings.header, backlog, scheme=None)
+    return RdmaDoor(passive, backlog, accept, PlainConnection.abort)
+
+
+async def connect(
+    reactor: Reactor,
+    address: Address,
+    source: Address | None,
+    private_data: bytes,
+    settings: Settings,
+    set_step: Callable[[str], None],
+) -> PlainConnection:
+    async def ask(endpoint: Endpoint) -> PlainConnection:
+        connection = prepare(endpoint, settings)
+        await endpoint.connect(private_data, parameters(settings))
+        endpoint.confirm()
+        return connection.start()
+
+    header = settings.header
+    return await starting.dial(reactor, address, source, header, ask, set_step, scheme=None)
+
+
+def prepare(endpoint: Endpoint, settings: Settings) -> PlainConnection:
+    shape = endpoint.device, settings.receive_depth, settings.max_message_size
+    if settings.qp_num is not None:
+        receives = None
+    elif settings.shared_receive_queue:
+        receives = endpoint.reactor.service(SharedReceives).join(*shape)
+    else:
+        receives = Receives(*shape, shared=False)
+    return PlainConnection(endpoint, receives, settings.max_buffered)
+
+
+def parameters(settings: Settings) -> cm.Parameters:
+    return cm.Parameters(
+        settings.responder_resources,
+        settings.initiator_depth,
+        int(settings.flow_control),
+        settings.retry_count,
+        settings.rnr_retry_count,
+        int(settings.shared_receive_queue),
+        settings.qp_num or 0,
+    )

@@ -1,0 +1,69 @@
+"""Starts listening and connecting, from any thread. Only the jobs load rdma-core."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ferrule._address import Address, AddressLike, parse_address, parse_destination, parse_source
+from ferrule._options import Buffer, check_count, check_private_data
+from ferrule._runtime.listening import Door
+from ferrule._runtime.reactor import Reactor, get_reactor
+from ferrule._runtime.tasks import Job, Task
+from ferrule._transports import rdma
+from ferrule.compat._plain.settings import Settings
+
+if TYPE_CHECKING:
+    from ferrule._transports.rdma.plain import PlainConnection
+
+
+def start_listen(
+    address: AddressLike, backlog: int, settings: Settings
+) -> "Task[Door[PlainConnection]]":
+    local, backlog = _bare(parse_address(address)), check_count("backlog", backlog)
+    reactor = get_reactor()
+    job: Job[Door[PlainConnection]] = Job(
+        reactor, f"binding {local}", undo=lambda door: door.shutdown()
+    )
+    return job.start(_listen(reactor, local, backlog, settings))
+
+
+def start_connect(
+    address: AddressLike, private_data: Buffer, source: AddressLike | None, settings: Settings
+) -> "Task[PlainConnection]":
+    target, origin = _bare(parse_destination(address)), parse_source(source)
+    data = check_private_data(private_data, settings.header.room.connect)
+    reactor = get_reactor()
+    job: Job[PlainConnection] = Job(
+        reactor, f"connecting to {target}", undo=lambda connection: connection.abort()
+    )
+    set_step = functools.partial(setattr, job, "step")
+    return job.start(_connect(reactor, target, origin, data, settings, set_step))
+
+
+def _bare(address: Address) -> Address:
+    if address.scheme not in (None, "rdma"):
+        raise ValueError(f"address {str(address)!r} is not for RDMA; write host:port")
+    return Address(address.host, address.port)
+
+
+async def _listen(
+    reactor: Reactor, address: Address, backlog: int, settings: Settings
+) -> "Door[PlainConnection]":
+    rdma.require()
+    from ferrule.compat._plain import handshake
+
+    return await handshake.listen(reactor, address, backlog, settings)
+
+
+async def _connect(
+    reactor: Reactor,
+    address: Address,
+    source: Address | None,
+    private_data: bytes,
+    settings: Settings,
+    set_step: Callable[[str], None],
+) -> "PlainConnection":
+    rdma.require()
+    from ferrule.compat._plain import handshake
+
+    return await handshake.connect(reactor, address, source, private_data, settings, set_step)

@@ -1,0 +1,45 @@
+"""Connections to libfabric's verbs provider, whose endpoint is of the type FI_EP_MSG."""
+
+from typing import Unpack
+
+from ferrule._address import AddressLike
+from ferrule._engine.waiting import check_timeout, finish
+from ferrule._options import BACKLOG, CONNECT_TIMEOUT, Buffer
+from ferrule._protocol.rdma_headers import LibfabricHeader
+from ferrule.compat._plain import opening, settings
+from ferrule.compat._plain.blocking import Connection, Listener, Request
+
+__all__ = ["MAX_PRIVATE_DATA", "Connection", "Listener", "Request", "connect", "listen"]
+
+MAX_PRIVATE_DATA = LibfabricHeader.room.connect
+
+
+def listen(
+    address: AddressLike,
+    *,
+    backlog: int = BACKLOG,
+    timeout: float | None = None,
+    **options: Unpack[settings.LibfabricOptions],
+) -> Listener[Connection]:
+    """Listens at `host:port` for `fi_connect`."""
+    check_timeout(timeout)
+    task = opening.start_listen(address, backlog, settings.for_libfabric(options))
+    return Listener(finish(task, timeout), Connection)
+
+
+def connect(
+    address: AddressLike,
+    *,
+    private_data: Buffer = b"",
+    source: AddressLike | None = None,
+    timeout: float | None = CONNECT_TIMEOUT,
+    **options: Unpack[settings.LibfabricOptions],
+) -> Connection:
+    """Returns a connection once the server has accepted.
+
+    Raises `Rejected` if it says no, a plain ConnectionRefusedError if nobody is listening, and
+    `TransportUnavailable` if no RDMA device reaches it.
+    """
+    check_timeout(timeout)
+    task = opening.start_connect(address, private_data, source, settings.for_libfabric(options))
+    return Connection(finish(task, timeout))

@@ -1,0 +1,40 @@
+"""`ferrule.compat.libfabric` for asyncio."""
+
+from typing import Unpack
+
+from ferrule._address import AddressLike
+from ferrule._engine.awaiting import finish
+from ferrule._engine.waiting import check_timeout
+from ferrule._options import BACKLOG, CONNECT_TIMEOUT, Buffer
+from ferrule.compat._plain import opening, settings
+from ferrule.compat._plain.asynchronous import Connection, Listener, Request
+from ferrule.compat.libfabric import MAX_PRIVATE_DATA
+
+__all__ = ["MAX_PRIVATE_DATA", "Connection", "Listener", "Request", "connect", "listen"]
+
+
+async def listen(
+    address: AddressLike,
+    *,
+    backlog: int = BACKLOG,
+    timeout: float | None = None,
+    **options: Unpack[settings.LibfabricOptions],
+) -> Listener[Connection]:
+    """Listens at `host:port` for `fi_connect`."""
+    check_timeout(timeout)
+    task = opening.start_listen(address, backlog, settings.for_libfabric(options))
+    return Listener(await finish(task, timeout), Connection)
+
+
+async def connect(
+    address: AddressLike,
+    *,
+    private_data: Buffer = b"",
+    source: AddressLike | None = None,
+    timeout: float | None = CONNECT_TIMEOUT,
+    **options: Unpack[settings.LibfabricOptions],
+) -> Connection:
+    """Returns a connection once the server has accepted."""
+    check_timeout(timeout)
+    task = opening.start_connect(address, private_data, source, settings.for_libfabric(options))
+    return Connection(await finish(task, timeout))

@@ -1,0 +1,33 @@
+"""UCX's rdmacm connection manager, for rdma:// addresses. Importing this loads no rdma-core."""
+
+from ferrule._address import Address
+from ferrule._options import Options
+from ferrule._protocol.rdma_headers import UcxHeader
+from ferrule._runtime.listening import Door
+from ferrule._runtime.reactor import Reactor
+from ferrule._transports import rdma
+from ferrule.compat.ucx._session import Session
+
+MAX_PRIVATE_DATA = UcxHeader.room.connect
+
+
+async def open_door(
+    reactor: Reactor, address: Address, options: Options, backlog: int
+) -> Door[Session]:
+    rdma.require()
+    from ferrule.compat.ucx import _rdmacm_session
+
+    return await _rdmacm_session.open_door(reactor, address, options, backlog)
+
+
+async def dial(
+    reactor: Reactor,
+    address: Address,
+    options: Options,
+    private_data: bytes,
+    source: Address | None,
+) -> Session:
+    rdma.require()
+    from ferrule.compat.ucx import _rdmacm_session
+
+    return await _rdmacm_session.dial(reactor, address, private_data, source)

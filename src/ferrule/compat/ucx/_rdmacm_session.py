@@ -1,0 +1,78 @@
+"""UCX's handshake on the RDMA connection manager. Its queue pair only supplies a number."""
+
+from ferrule._address import Address
+from ferrule._options import Options
+from ferrule._protocol.rdma_headers import UcxHeader
+from ferrule._protocol.rdmacm import Cause
+from ferrule._runtime.listening import Door
+from ferrule._runtime.reactor import Reactor
+from ferrule._transports.rdma import cm, starting, verbs
+from ferrule._transports.rdma.doors import RdmaCaller, RdmaDoor
+from ferrule._transports.rdma.endpoints import Endpoint
+from ferrule.compat.ucx._session import Session, SessionCaller
+
+
+class RdmaSession(Session):
+    transport = "rdma"
+
+    def __init__(self, endpoint: Endpoint, *, confirmed: bool) -> None:
+        addresses = endpoint.local_address, endpoint.peer_address
+        super().__init__(endpoint.reactor, *addresses, endpoint.private_data, confirmed=confirmed)
+        self.peer_fabric_address = endpoint.fabric_address
+        self._endpoint = endpoint
+        endpoint.when_ended(self._endpoint_ended)
+
+    def send_confirm(self) -> None:
+        self._endpoint.confirm()
+
+    def send_disconnect(self) -> None:
+        self._endpoint.disconnect()
+
+    def release(self) -> None:
+        self._endpoint.close()
+
+    def _endpoint_ended(self) -> None:
+        clean = self._endpoint.machine.cause is Cause.DISCONNECTED
+        self.end(None if clean else self._endpoint.error)
+
+
+class UcxCaller(RdmaCaller[Session], SessionCaller):
+    def __init__(self, door: RdmaDoor[Session], endpoint: Endpoint) -> None:
+        super().__init__(door, endpoint)
+        self.peer_fabric_address = endpoint.fabric_address
+
+
+class UcxDoor(RdmaDoor[Session]):
+    def make_caller(self, endpoint: Endpoint) -> UcxCaller:
+        return UcxCaller(self, endpoint)
+
+
+async def open_door(
+    reactor: Reactor, address: Address, options: Options, backlog: int
+) -> Door[Session]:
+    async def accept(endpoint: Endpoint, private_data: bytes) -> Session:
+        await endpoint.accept(private_data, _parameters(endpoint), options.handshake_timeout)
+        return RdmaSession(endpoint, confirmed=True)
+
+    passive = await starting.listen(reactor, address, UcxHeader(), backlog)
+    return UcxDoor(passive, backlog, accept, lambda session: session.end())
+
+
+async def dial(
+    reactor: Reactor, address: Address, private_data: bytes, source: Address | None
+) -> Session:
+    async def ask(endpoint: Endpoint) -> Session:
+        await endpoint.connect(private_data, _parameters(endpoint))
+        return RdmaSession(endpoint, confirmed=False)
+
+    return await starting.dial(reactor, address, source, UcxHeader(), ask)
+
+
+def _parameters(endpoint: Endpoint) -> cm.Parameters:
+    """A number that no other connection has. iWARP insists on a queue pair that it can connect."""
+    iwarp = endpoint.device.iwarp
+    domain = endpoint.hold(verbs.Domain(endpoint.device))
+    pair = endpoint.hold(verbs.QueuePair(domain, 1, 1, datagram=not iwarp))
+    if iwarp:
+        endpoint.attach(pair)
+    return cm.Parameters(qp_num=pair.number)

@@ -1,0 +1,59 @@
+"""Connections to plain librdmacm programs: no header, and no framing.
+
+InfiniBand and RoCE pad private data with zeros, and here the receiver sees them.
+"""
+
+from typing import Unpack
+
+from ferrule._address import AddressLike
+from ferrule._engine.waiting import check_timeout, finish
+from ferrule._options import BACKLOG, CONNECT_TIMEOUT, Buffer
+from ferrule._protocol.rdma_headers import Header
+from ferrule.compat._plain import opening, settings
+from ferrule.compat._plain.blocking import Listener, Region, Request
+from ferrule.compat._plain.blocking import VerbsConnection as Connection
+
+__all__ = [
+    "MAX_ACCEPT_DATA",
+    "MAX_CONNECT_DATA",
+    "MAX_REJECT_DATA",
+    "Connection",
+    "Listener",
+    "Region",
+    "Request",
+    "connect",
+    "listen",
+]
+
+MAX_CONNECT_DATA, MAX_ACCEPT_DATA, MAX_REJECT_DATA = Header.room
+
+
+def listen(
+    address: AddressLike,
+    *,
+    backlog: int = BACKLOG,
+    timeout: float | None = None,
+    **options: Unpack[settings.VerbsOptions],
+) -> Listener[Connection]:
+    """Listens at `host:port` for `rdma_connect`."""
+    check_timeout(timeout)
+    task = opening.start_listen(address, backlog, settings.for_verbs(options))
+    return Listener(finish(task, timeout), Connection)
+
+
+def connect(
+    address: AddressLike,
+    *,
+    private_data: Buffer = b"",
+    source: AddressLike | None = None,
+    timeout: float | None = CONNECT_TIMEOUT,
+    **options: Unpack[settings.VerbsOptions],
+) -> Connection:
+    """Returns a connection once the server has accepted.
+
+    Raises `Rejected` if it says no, a plain ConnectionRefusedError if nobody is listening, and
+    `TransportUnavailable` if no RDMA device reaches it.
+    """
+    check_timeout(timeout)
+    task = opening.start_connect(address, private_data, source, settings.for_verbs(options))
+    return Connection(finish(task, timeout))

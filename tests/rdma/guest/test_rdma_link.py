@@ -1,0 +1,360 @@
+"""ferrule's own connections over RDMA: what the contract of every transport does not reach."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import resource
+import signal
+import struct
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import ferrule
+import ferrule.aio
+from ferrule._protocol.rdma_headers import FerruleHeader
+from ferrule._transports import rdma
+from ferrule.compat import verbs
+from tests.rdma.guest.support import (
+    PATIENCE,
+    PLAIN,
+    PROVIDER,
+    A,
+    B,
+    eventually,
+    kernel_resources,
+    output_of,
+    program,
+    shell,
+    spare_device,
+)
+
+
+def connect_to(listener, source=B, **options):
+    with ThreadPoolExecutor() as pool:
+        accepted = pool.submit(listener.accept, timeout=PATIENCE)
+        return ferrule.connect(listener.address, source=source, **options), accepted.result()
+
+
+@contextlib.contextmanager
+def pair(address=f"rdma://{A}:0", **options):
+    with ferrule.listen(address, **options) as listener:
+        client, server = connect_to(listener, **options)
+    try:
+        yield client, server
+    finally:
+        client.abort()
+        server.abort()
+
+
+def transfer(sender, receiver, size):
+    message = os.urandom(min(size, 65521)) * (size // 65521 + 1)
+    sent = sender.isend(memoryview(message)[:size])
+    assert receiver.recv(timeout=PATIENCE) == message[:size]
+    sent.wait(timeout=PATIENCE)
+
+
+@contextlib.contextmanager
+def locked_memory_limit(size):
+    before = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, before)
+
+
+@pytest.mark.parametrize(
+    ("address", "options"), [(f"rdma://{A}:0", {}), (f"{A}:0", {"transports": ["rdma"]})]
+)
+def test_sizes_around_every_boundary_arrive_whole(address, options):
+    sizes = [0, *(edge + step for edge in (48, 200, 4075) for step in (-1, 0, 1))]
+    with pair(address, **options) as (client, server):
+        for size in [*sizes, 65535, 65536, 131073, 3_000_001]:
+            transfer(client, server, size)
+            transfer(server, client, size)
+        assert (client.transport, server.stats()["slow_path"]) == ("rdma", None)
+
+
+def test_software_device_is_passed_over_unless_it_is_demanded():
+    with pair(f"{A}:0", transports=["rdma", "tcp"]) as (client, _):
+        assert client.transport == "tcp"
+        assert "in software" in client.stats()["passed_over"]["rdma"]
+    with ferrule.listen(f"{A}:0") as listener:
+        client, server = connect_to(listener, transports=["rdma"])
+    with client, server:
+        assert client.transport == "rdma"
+
+
+def test_demanded_rdma_fails_on_an_interface_without_a_device():
+    with pytest.raises(ferrule.TransportUnavailable, match="no RDMA device has the address"):
+        ferrule.listen(f"rdma://{PLAIN}:0")
+    with ThreadPoolExecutor() as pool, ferrule.listen(f"{PLAIN}:0") as listener:
+        pool.submit(listener.accept)
+        with pytest.raises(ferrule.TransportUnavailable, match="no RDMA device"):
+            ferrule.connect(listener.address, transports=["rdma"])
+
+
+def test_devices_lists_ports_and_abilities():
+    first, _ = rdma.devices()
+    assert (first["name"], first["software"]) == (f"{PROVIDER}0", True)
+    assert first["ports"][0]["state"] == "active"
+    assert (first["abilities"]["sidr"], first["abilities"]["xrc"]) == (PROVIDER == "rxe", False)
+
+
+def test_caller_waits_for_room_in_the_backlog():
+    with ferrule.listen(f"rdma://{A}:0", backlog=1) as listener, ThreadPoolExecutor() as pool:
+        dials = [pool.submit(ferrule.connect, listener.address) for _ in range(3)]
+        time.sleep(0.5)
+        servers = [listener.accept(timeout=PATIENCE) for _ in dials]
+        for connection in [*servers, *(dial.result() for dial in dials)]:
+            connection.abort()
+
+
+def test_port_can_be_bound_again_while_its_connections_live():
+    with pair() as (client, server):
+        ferrule.listen(client.peer_address).close()
+        transfer(client, server, 10)
+
+
+def test_foreign_program_never_reaches_the_application():
+    with ferrule.listen(f"rdma://{A}:0") as listener:
+        with pytest.raises(ferrule.Rejected):
+            verbs.connect(listener.address, private_data=b"hello, anybody there?")
+        with pytest.raises(TimeoutError):
+            listener.next_request(timeout=0)
+
+
+def slot(payload=b"", credits=0, length=None):
+    return struct.pack("<HH", credits, len(payload) if length is None else length) + payload
+
+
+GREETING = slot(struct.pack("<IIQI", 16, 4096, 0, 0))
+
+
+@pytest.mark.parametrize(
+    ("slots", "complaint"),
+    [
+        ([slot(b"short")], "greeting"),
+        ([slot(struct.pack("<IIQI", 16, 3, 0, 0))], "greeting"),
+        ([GREETING, b"\0"], "sent 1 bytes"),
+        ([GREETING, slot(b"abc", length=4000)], "claims 4004"),
+        ([GREETING, slot(credits=17)], "never owed"),
+    ],
+)
+def test_bad_slot_ends_that_connection_alone(slots, complaint):
+    with ThreadPoolExecutor() as pool, ferrule.listen(f"rdma://{A}:0") as listener:
+        client, server = connect_to(listener)
+        victim = pool.submit(lambda: listener.next_request().accept().recv(timeout=PATIENCE))
+        with verbs.connect(listener.address, private_data=FerruleHeader(9, 9).pack(b"")) as faulty:
+            for contents in slots:
+                faulty.send(contents)
+                if contents is GREETING:
+                    faulty.recv(timeout=PATIENCE)
+            with pytest.raises(ferrule.ProtocolError, match=complaint):
+                victim.result()
+        with client, server:
+            transfer(client, server, 10)
+
+
+def test_late_greeting_is_waited_for_and_a_missing_one_is_not():
+    header = FerruleHeader(9, 9).pack(b"")
+    with ThreadPoolExecutor() as pool, verbs.listen((A, 0)) as listener:
+        dial = pool.submit(ferrule.connect, f"rdma://{listener.address}")
+        with listener.next_request(timeout=PATIENCE).accept(header) as slow:
+            slow.recv(timeout=PATIENCE)
+            time.sleep(0.6)
+            slow.send(GREETING)
+            dial.result().abort()
+        dial = pool.submit(ferrule.connect, f"rdma://{listener.address}", handshake_timeout=0.1)
+        silent = listener.next_request(timeout=PATIENCE).accept(header)
+        with silent, pytest.raises(ferrule.PeerLost, match="did not greet"):
+            dial.result()
+
+
+def test_low_locked_memory_limit_gives_the_limit_the_need_and_the_remedy():
+    with (
+        ferrule.listen(f"rdma://{A}:0") as listener,
+        locked_memory_limit(8192),
+        pytest.raises(ferrule.TransportUnavailable, match=r"24576 bytes.*is 8192.*ulimit -l"),
+    ):
+        ferrule.connect(listener.address)
+
+
+def test_large_message_is_streamed_when_it_cannot_be_registered():
+    with pair() as (client, server):
+        with locked_memory_limit(8192):
+            transfer(client, server, 500_000)
+        assert "locked-memory limit" in client.stats()["slow_path"]
+
+
+def test_two_hundred_ends_and_a_large_message_fit_in_the_usual_limit():
+    async def main():
+        async with await ferrule.aio.listen(f"rdma://{A}:0") as listener:
+            return [
+                await asyncio.gather(ferrule.aio.connect(listener.address), listener.accept())
+                for _ in range(100)
+            ]
+
+    async def exchange():
+        pairs = await main()
+        client, server = pairs[-1]
+        for message in (os.urandom(30_000), os.urandom(1000) * 3000):
+            assert (await asyncio.gather(client.send(message), server.recv()))[1] == message
+        assert server.stats()["slow_path"] is client.stats()["slow_path"] is None
+        for ends in pairs:
+            await asyncio.gather(*(end.abort() for end in ends))
+
+    with locked_memory_limit(8 << 20):
+        asyncio.run(exchange())
+
+
+ECHO = """
+import sys, ferrule
+connection = ferrule.connect(sys.argv[1], source=sys.argv[2])
+while True:
+    connection.send(connection.recv())
+"""
+
+
+def test_stopped_peer_is_alive_and_a_killed_one_is_lost():
+    with (
+        ferrule.listen(f"rdma://{A}:0", peer_timeout=1) as listener,
+        program(sys.executable, "-c", ECHO, listener.address, B) as peer,
+    ):
+        connection = listener.accept(timeout=PATIENCE)
+        connection.send(b"started")
+        connection.recv(timeout=PATIENCE)
+        peer.send_signal(signal.SIGSTOP)
+        with pytest.raises(TimeoutError):
+            connection.recv(timeout=2.5)
+        peer.kill()
+        with pytest.raises(ferrule.PeerLost):
+            connection.recv(timeout=PATIENCE)
+
+
+EXPOSE = """
+import sys, ferrule
+connection = ferrule.connect(sys.argv[1], source=sys.argv[2])
+memory = bytearray(bytes(range(256)) * 6000)
+region = connection.expose(memory, writable=True)
+connection.send(region.key)
+connection.recv()
+connection.send(memory)
+region.close()
+connection.send(b"closed")
+connection.recv()
+"""
+
+
+def test_get_and_put_need_nothing_from_a_stopped_target():
+    with (
+        ferrule.listen(f"rdma://{A}:0") as listener,
+        program(sys.executable, "-c", EXPOSE, listener.address, B) as peer,
+        listener.accept(timeout=PATIENCE) as connection,
+    ):
+        key = bytes(connection.recv(timeout=PATIENCE))
+        peer.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, peer.pid, os.WSTOPPED)
+        expected, whole = bytearray(bytes(range(256)) * 6000), bytearray(256 * 6000)
+        connection.iget(key, whole).cancel()
+        connection.get(key, whole, timeout=PATIENCE)
+        assert whole == expected
+        expected[3:1_000_003] = os.urandom(1000) * 1000
+        connection.put(key, expected[3:1_000_003], offset=3, timeout=PATIENCE)
+        blocks = [bytearray(100) for _ in range(40)]
+        for get in [connection.iget(key, block, offset=at) for at, block in enumerate(blocks)]:
+            get.wait(timeout=PATIENCE)
+        assert blocks == [expected[at : at + 100] for at in range(40)]
+        peer.send_signal(signal.SIGCONT)
+        connection.send(b"look")
+        assert connection.recv(timeout=PATIENCE) == expected
+        connection.recv(timeout=PATIENCE)
+        with pytest.raises(ferrule.AccessDenied):
+            connection.get(key, whole, timeout=PATIENCE)
+        connection.send(b"still usable")
+        output_of(peer)
+
+
+def test_unreachable_host_is_noticed():
+    with pair(peer_timeout=2) as (client, server):
+        for device in ("veth0", "veth1"):
+            shell(f"tc qdisc add dev {device} root netem loss 100%")
+        try:
+            for connection in (client, server):
+                with pytest.raises(ferrule.PeerLost, match="has not answered"):
+                    connection.recv(timeout=PATIENCE)
+        finally:
+            for device in ("veth0", "veth1"):
+                shell(f"tc qdisc delete dev {device} root")
+
+
+def test_removed_device_ends_its_connections_and_the_removal_finishes():
+    with pair() as bystanders, spare_device() as (name, host):
+        listener = ferrule.listen(f"rdma://{host}:0")
+        ends = connect_to(listener, source=host)
+        ends[0].send(b"before")
+        ends[0].flush(timeout=PATIENCE)
+        shell(f"rdma link delete {name}")
+        assert name not in shell("rdma link")
+        with pytest.raises(ferrule.Closed, match="device was removed"):
+            listener.next_request(timeout=PATIENCE)
+        for end in ends:
+            with pytest.raises(ferrule.PeerLost):
+                while end.recv(timeout=PATIENCE) == b"before":
+                    pass
+        transfer(*bystanders, 100_000)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_forked_child_makes_its_own_connections_and_harms_none():
+    with pair() as ends, ferrule.listen(f"rdma://{A}:0") as listener:
+        if not (child := os.fork()):
+            try:
+                with ferrule.connect(listener.address, source=B) as connection:
+                    connection.send(bytes(200_000))
+                os._exit(0)
+            finally:
+                os._exit(1)
+        with listener.accept(timeout=PATIENCE) as connection:
+            assert connection.recv(timeout=PATIENCE) == bytes(200_000)
+        assert os.waitpid(child, 0)[1] == 0
+        transfer(*ends, 200_000)
+
+
+def test_a_thousand_cycles_leave_nothing_behind():
+    async def cycle(listener, kind):
+        dial = asyncio.create_task(ferrule.aio.connect(listener.address, source=B))
+        request = await listener.next_request()
+        if kind == "close":
+            server, client = await asyncio.gather(request.accept(), dial)
+            await asyncio.gather(client.close(), server.close())
+        elif kind == "abandon":
+            dial.cancel()
+            await asyncio.wait([dial])
+            with pytest.raises(ferrule.PeerLost):
+                await request.accept()
+        else:
+            if kind == "reject":
+                request.reject()
+            del request
+            with pytest.raises(ferrule.Rejected):
+                await dial
+
+    async def main(count):
+        async with await ferrule.aio.listen(f"rdma://{A}:0") as listener:
+            for kind in ["close", "reject", "abandon", "drop"] * (count // 4):
+                await cycle(listener, kind)
+
+    def holdings():
+        gc.collect()
+        return {**kernel_resources(), "descriptors": len(os.listdir("/proc/self/fd"))}
+
+    asyncio.run(main(4))
+    before = holdings()
+    asyncio.run(main(1000))
+    eventually(lambda: all(count <= before[kind] for kind, count in holdings().items()))
+    eventually(lambda: kernel_resources()["mr"] == 0)

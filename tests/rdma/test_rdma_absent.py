@@ -1,0 +1,83 @@
+"""What needs no device: checking arguments, and saying why RDMA cannot be had."""
+
+import sys
+
+import pytest
+
+import ferrule
+from ferrule._options import Options
+from ferrule._transports import rdma
+from ferrule._transports.rdma import sysfs
+from ferrule.compat import libfabric, verbs
+
+DEMANDED = Options(transports=("rdma",))
+
+
+@pytest.fixture
+def devices(tmp_path, monkeypatch):
+    monkeypatch.setattr(sysfs, "DEVICES", str(tmp_path))
+    return tmp_path
+
+
+def add_device(devices, name, description):
+    files = {
+        "node_desc": description,
+        "ports/1/state": "4: ACTIVE",
+        "ports/1/link_layer": "Ethernet",
+        "ports/1/gids/0": "0000:0000:0000:0000:0000:ffff:c000:0201",
+        "ports/1/gids/1": "0000:0000:0000:0000:0000:0000:0000:0000",
+        "ports/1/gid_attrs/ndevs/0": "eth0",
+    }
+    for path, text in files.items():
+        (devices / name / path).parent.mkdir(parents=True, exist_ok=True)
+        (devices / name / path).write_text(text + "\n")
+
+
+@pytest.mark.parametrize("module", [ferrule, verbs, libfabric])
+def test_without_a_device_the_error_says_how_to_make_one(devices, module):
+    for call in (module.listen, module.connect):
+        with pytest.raises(ferrule.TransportUnavailable, match=r"no RDMA device.*rdma link add"):
+            call("rdma://127.0.0.1:1")
+
+
+def test_without_the_extensions_the_error_says_what_to_install(devices, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ferrule._transports.rdma.cm", None)
+    assert "install librdmacm-dev" in rdma.obstacle(DEMANDED)
+
+
+def test_software_device_has_to_be_asked_for(devices):
+    add_device(devices, "fast0", "rxe")
+    assert "fast0 is RDMA in software" in rdma.obstacle(Options())
+    assert "software" not in (rdma.obstacle(DEMANDED) or "")
+    add_device(devices, "rxe_in_name_only", "host mlx5_0")
+    assert "software" not in (rdma.obstacle(Options()) or "")
+
+
+def test_devices_are_described_from_sysfs(devices):
+    add_device(devices, "made_up0", "host mlx5_0")
+    (device,) = rdma.devices()
+    (port,) = device["ports"]
+    assert (device["name"], device["software"], device["abilities"]) == ("made_up0", False, {})
+    assert (port["state"], port["link_layer"]) == ("active", "Ethernet")
+    assert (port["addresses"], port["interfaces"]) == (["192.0.2.1"], ["eth0"])
+
+
+@pytest.mark.parametrize(("module", "limit"), [(ferrule, 40), (verbs, 56), (libfabric, 55)])
+def test_too_much_private_data_is_refused_before_anything_else(devices, module, limit):
+    with pytest.raises(ferrule.MessageTooLarge, match=f"at most {limit}"):
+        module.connect("rdma://127.0.0.1:1", private_data=bytes(limit + 1))
+
+
+@pytest.mark.parametrize(
+    ("module", "options", "error"),
+    [
+        (verbs, {"retry_count": 8}, ValueError),
+        (verbs, {"qp_num": 1 << 24}, ValueError),
+        (verbs, {"receive_depth": 0}, ValueError),
+        (verbs, {"shared_receive_queue": "yes"}, TypeError),
+        (libfabric, {"retry_count": 1}, TypeError),
+    ],
+)
+def test_bad_option_is_named(devices, module, options, error):
+    with pytest.raises(error, match=next(iter(options))):
+        module.listen("127.0.0.1:0", **options)
