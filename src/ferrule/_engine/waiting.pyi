@@ -1,4 +1,5 @@
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, overload
 
 from ferrule._protocol.operation import Operation
 
@@ -12,3 +13,15 @@ def pick_finished(given: list[_T], operations: list[Operation[Any]], limit: floa
 def abandon(operation: Operation[Any]) -> None: ...
 def conclude(operation: Operation[_T], limit: float) -> _T: ...
 def finish(operation: Operation[_T], timeout: float | None) -> _T: ...
+
+_Start: TypeAlias = Callable[..., Operation[Any]]
+
+class Performer:
+    @overload
+    def __getitem__(self, steps: tuple[_Start, tuple[Any, ...], float | None, None]) -> None: ...
+    @overload
+    def __getitem__(
+        self, steps: tuple[_Start, tuple[Any, ...], float | None, Callable[[Any], _T]]
+    ) -> _T: ...
+
+perform: Performer

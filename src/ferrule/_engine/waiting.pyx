@@ -302,3 +302,26 @@ cpdef finish(Operation operation, timeout):
         abandon(operation)
         raise
     return conclude(operation, limit)
+
+
+@cython.final
+cdef class Performer:
+    """`perform[start, arguments, timeout, wrap]` is `wrap(finish(start(*arguments), timeout))`.
+
+    Spelt out in Python, Ctrl-C could strike between those calls, and leave an operation running
+    or drop its result. It strikes as any call into C returns, hence the subscript.
+    """
+
+    def __getitem__(self, tuple steps):
+        start, arguments, timeout, wrap = steps
+        check_timeout(timeout)
+        operation = start(*arguments)
+        value = finish(operation, timeout)
+        try:
+            return value if wrap is None else wrap(value)
+        except BaseException:
+            operation.give_back()
+            raise
+
+
+perform = Performer()

@@ -6,6 +6,7 @@ touches its buffer again.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
 
@@ -14,7 +15,7 @@ from ferrule._address import AddressLike
 from ferrule._engine import opening, waiting
 from ferrule._engine.channel import Channel
 from ferrule._engine.ports import Sender
-from ferrule._engine.waiting import check_timeout, finish
+from ferrule._engine.waiting import check_timeout, finish, perform
 from ferrule._errors import Closed
 from ferrule._fronts.shared import (
     ANY,
@@ -29,7 +30,14 @@ from ferrule._fronts.shared import (
     RequestBase,
     unwrap,
 )
-from ferrule._options import BACKLOG, CLOSE_TIMEOUT, CONNECT_TIMEOUT, Buffer, OptionArguments
+from ferrule._options import (
+    BACKLOG,
+    CLOSE_TIMEOUT,
+    CONNECT_TIMEOUT,
+    Buffer,
+    OptionArguments,
+    check_count,
+)
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -98,8 +106,7 @@ class Connection(ConnectionBase, Sender):
         self, buffers: Iterable[Buffer], *, tag: int = 0, timeout: float | None = None
     ) -> None:
         """Sends several buffers as one message. `recv` would return them joined."""
-        check_timeout(timeout)
-        finish(self._channel.isend_parts(buffers, tag), timeout)
+        perform[self._channel.isend_parts, (buffers, tag), timeout, None]
 
     def recv_parts(self, *, tag: int = 0, timeout: float | None = None) -> list[bytearray]:
         """Returns the parts of the next message with this tag. A plain message has one."""
@@ -141,15 +148,15 @@ class Connection(ConnectionBase, Sender):
         self, key: bytes, into: Buffer, *, offset: int = 0, timeout: float | None = None
     ) -> None:
         """Fills `into` from the peer's region. `AccessDenied` leaves the connection usable."""
-        check_timeout(timeout)
-        finish(self._start_access(key, into, offset, False), timeout)
+        arguments = key, into, check_count("offset", offset, 0), False
+        perform[self._channel.access_memory, arguments, timeout, None]
 
     def put(
         self, key: bytes, data: Buffer, *, offset: int = 0, timeout: float | None = None
     ) -> None:
         """Writes to the peer's region. After a timeout, any part of `data` may have landed."""
-        check_timeout(timeout)
-        finish(self._start_access(key, data, offset, True), timeout)
+        arguments = key, data, check_count("offset", offset, 0), True
+        perform[self._channel.access_memory, arguments, timeout, None]
 
     def iget(self, key: bytes, into: Buffer, *, offset: int = 0) -> Operation[None]:
         """Starts a `get`. Gets and puts that are under way together have no order."""
@@ -191,8 +198,7 @@ class Request(RequestBase[C]):
 
     def accept(self, private_data: Buffer = b"", *, timeout: float | None = None) -> C:
         """Returns the connection. Raises `PeerLost` if the caller has given up."""
-        check_timeout(timeout)
-        return self._wrap(finish(self._start_accept(private_data), timeout))
+        return perform[self._start_accept, (private_data,), timeout, self._wrap]
 
     def reject(self, private_data: Buffer = b"") -> None:
         """The caller's `connect` raises `Rejected` with this data."""
@@ -204,13 +210,12 @@ class Listener(ListenerBase[C], Generic[C]):
 
     def next_request(self, *, timeout: float | None = None) -> Request[C]:
         """Returns the caller that has waited longest."""
-        check_timeout(timeout)
-        return Request(finish(self._door.next_request(), timeout), self._wrap, self)
+        wrap = functools.partial(Request, wrap=self._wrap, listener=self)
+        return perform[self._door.next_request, (), timeout, wrap]
 
     def accept(self, *, timeout: float | None = None) -> C:
         """Takes the next request and accepts it."""
-        check_timeout(timeout)
-        return self._wrap(finish(self._door.accept(), timeout))
+        return perform[self._door.accept, (), timeout, self._wrap]
 
     def close(self) -> None:
         """Rejects the requests that are unanswered. Connections carry on."""
@@ -240,8 +245,8 @@ def listen(
     **options: Unpack[OptionArguments],
 ) -> Listener[Connection]:
     """Listens at `host:port`, or with `tcp://`, `shm://` or `rdma://` for that transport alone."""
-    check_timeout(timeout)
-    return Listener(finish(opening.start_listen(address, backlog, options), timeout), Connection)
+    wrap = functools.partial(Listener, wrap=Connection)
+    return perform[opening.start_listen, (address, backlog, options), timeout, wrap]
 
 
 def connect(
@@ -257,6 +262,5 @@ def connect(
     Raises `Rejected` if it says no, a plain ConnectionRefusedError if nobody is listening, and
     `TransportUnavailable` if no transport that is allowed can be had.
     """
-    check_timeout(timeout)
-    task = opening.start_connect(address, private_data, source, options)
-    return Connection(finish(task, timeout))
+    arguments = address, private_data, source, options
+    return perform[opening.start_connect, arguments, timeout, Connection]

@@ -108,14 +108,14 @@ class RegionBase:
 
 class ConnectionBase:
     def __init__(self, channel: Channel) -> None:
-        self._channel = channel
         self._whole: Port[bytearray] = Port(channel, "whole")
         self._into: Port[int] = Port(channel, "into")
         self._parts: Port[list[bytearray]] = Port(channel, "parts")
         self._arrays: Port[NDArray[Any]] = Port(channel, "parts")
+        self._channel = channel  # last: if Ctrl-C comes before, the channel is given back
 
     def __del__(self) -> None:
-        if not self._channel.over:
+        if hasattr(self, "_channel") and not self._channel.over:
             self._channel.close_soon()
 
     def __repr__(self) -> str:
@@ -181,12 +181,12 @@ class RequestBase(Generic[C]):
     """`wrap` turns what the caller's door gives into what the application gets."""
 
     def __init__(self, caller: Caller[Any], wrap: Callable[[Any], C], listener: object) -> None:
-        self._caller, self._wrap = caller, wrap
         self._answer: Operation[Any] | None = None
         self._listener = listener  # which would reject this if it were collected
+        self._caller, self._wrap = caller, wrap
 
     def __del__(self) -> None:
-        if self._answer is None or self._answer.error is not None:
+        if hasattr(self, "_caller") and (self._answer is None or self._answer.error is not None):
             self._caller.door.reactor.call_soon(self._caller.reject)
 
     def __repr__(self) -> str:
@@ -223,7 +223,7 @@ class ListenerBase(Generic[C]):
         self._door, self._wrap = door, wrap
 
     def __del__(self) -> None:
-        if not self._door.closed:
+        if hasattr(self, "_door") and not self._door.closed:
             self._door.reactor.call_soon(self._door.shutdown)
 
     def __repr__(self) -> str:

@@ -112,9 +112,9 @@ class Door(abc.ABC, Generic[C]):
         return self.requests.get(f"waiting for a request at {self.address}")
 
     def accept(self) -> Task[C]:
-        task = self._accepted.get(f"waiting for a request at {self.address}", self._keep)
-        task.at_hand |= bool(self.requests.items)
-        self.reactor.call_soon(self._accept_more)
+        task = Task(self.reactor, f"waiting for a request at {self.address}", undo=self._keep)
+        task.at_hand = bool(self._accepted.items or self.requests.items or self.closed)
+        task.launch(self._add_acceptor, task)
         return task
 
     def close(self) -> Task[None]:
@@ -134,6 +134,10 @@ class Door(abc.ABC, Generic[C]):
         while self._accepted.items:
             self.discard(self._accepted.items.pop())
         self._accepted.end(why)
+
+    def _add_acceptor(self, task: Task[C]) -> None:
+        self._accepted.add_taker(task)
+        self._accept_more()
 
     def _accept_more(self) -> None:
         """Apart from the calls that want them, so that giving up a call drops no caller."""

@@ -27,7 +27,7 @@ class Queue(Generic[T]):
     def get(self, step: str, undo: Callable[[T], object] | None = None) -> Task[T]:
         task = Task(self.reactor, step, undo=undo or self.put_back)
         task.at_hand = bool(self.items or self._end)
-        self.reactor.call_soon(self.add_taker, task)
+        task.launch(self.add_taker, task)
         return task
 
     def add_taker(self, task: Task[Any]) -> None:

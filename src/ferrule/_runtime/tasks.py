@@ -28,6 +28,15 @@ class Task(Operation[T], Generic[T]):
         self.undo = undo
         self.on_cancel: Callable[[], object] | None = None
 
+    def launch(self, function: Callable[..., object], *args: Any) -> None:
+        """Queues its first step. Ctrl-C here leaves nobody to wait for it, so that cancels it."""
+        try:
+            self.reactor.call_soon(function, *args)
+        except BaseException:
+            if not self.cancel():
+                self.give_back()
+            raise
+
     def complete(self, value: T) -> None:
         self.on_cancel = None
         if not self.succeed(value) and self.undo:
@@ -77,7 +86,7 @@ def submit(
         else:
             task.complete(value)
 
-    reactor.call_soon(run)
+    task.launch(run)
     return task
 
 
@@ -143,7 +152,7 @@ class Job(Task[T]):
         """From any thread."""
         self._coroutine = coroutine
         self.on_cancel = self._stop
-        self.reactor.call_soon(self._resume, None)
+        self.launch(self._resume, None)
         return self
 
     def start_now(self, coroutine: Coroutine[Any, None, T]) -> "Job[T]":
