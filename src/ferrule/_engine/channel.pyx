@@ -45,8 +45,9 @@ cdef class Watcher(Waiter):
 @cython.final
 cdef class Channel(Verbs):
     def __init__(self, opened, options, Watcher steward, call_soon):
+        # Formatting an Address runs Python code, where Ctrl-C could cut a turn in half.
         Session.__init__(
-            self, opened.link, opened.peer_address, options.max_message_size,
+            self, opened.link, str(opened.peer_address), options.max_message_size,
             options.max_buffered, opened.peer_max_message_size, opened.peer_max_buffered,
         )
         sem_init(&self.turnstile, 0, 0)

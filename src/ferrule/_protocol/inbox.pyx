@@ -233,11 +233,12 @@ cdef class Inbox:
                 self.retire(box, receive)
                 receive.fail(self.error)
             elif receive.mode == INTO and message.size > receive.view.len:
-                error = BufferTooSmall(
+                error = BufferTooSmall.__new__(BufferTooSmall)  # Ctrl-C could strike in __init__
+                error.args = (
                     f"message from {self.peer} has {message.size} bytes but the buffer holds "
                     f"{receive.view.len}; it is still queued, so receive it into a larger buffer",
-                    message.size,
                 )
+                error.size = message.size
                 self.retire(box, receive)
                 receive.fail(error)
             elif not message.whole:

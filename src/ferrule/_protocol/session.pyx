@@ -9,7 +9,7 @@ cimport cython
 
 from ferrule._protocol.frames cimport CLOSE
 
-from ferrule._errors import Closed, Error, PeerLost, ProtocolError, blamed, fresh_copy
+from ferrule._errors import Closed, Error, PeerLost, ProtocolError, fresh_copy
 from ferrule._protocol.operation import cancelled_error
 
 cdef enum:
@@ -145,7 +145,7 @@ cdef class Session:
 
     cdef int on_fault(self, error) except -1:
         if isinstance(error, ProtocolError):
-            return self.end(blamed(self.peer, error), False)
+            return self.end(ProtocolError(f"{self.peer} broke the protocol: {error}"), False)
         reason = "out of memory" if isinstance(error, MemoryError) else error
         return self.end(Error(f"the connection to {self.peer} failed: {reason}"), False)
 
