@@ -5,6 +5,8 @@ from ferrule._protocol.operation import Operation, Waiter
 from ferrule._protocol.verbs import Verbs
 from ferrule._transports.opening import Opened
 
+def must_not_wait() -> bool: ...
+
 class Watcher(Waiter): ...
 
 class Channel(Verbs):

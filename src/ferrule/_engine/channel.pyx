@@ -9,7 +9,10 @@ cimport cython
 from ferrule._protocol.native cimport cpu_relax, monotonic
 from ferrule._protocol.session cimport Session
 
+import sys
+
 from ferrule._errors import inherited_error
+from ferrule._runtime.reactor import on_service_thread
 
 
 cdef extern from "<semaphore.h>" nogil:
@@ -17,13 +20,21 @@ cdef extern from "<semaphore.h>" nogil:
     int sem_wait(sem_t* semaphore)
     int sem_post(sem_t* semaphore)
 
-cdef extern from "<pthread.h>" nogil:
-    unsigned long pthread_self()
+cdef extern from *:
+    """
+    static __thread int locks_held;
+    """
+    int locks_held  # its address also names the thread
 
 # How long a receive polls with the GIL held, which covers a round trip between two busy cores.
 cdef double GLANCE = 2e-6
 cdef double CLOSE_GRACE = 0.25  # for the peer's answer, when all is delivered
 cdef double LINGER = 10.0  # for the peer's answer, when nobody waits for it
+
+
+def must_not_wait():
+    """Whether a finalizer is running where a wait for a lock or the service thread might hang."""
+    return locks_held > 0 or sys.is_finalizing() or on_service_thread()
 
 
 cdef class Watcher(Waiter):
@@ -59,7 +70,7 @@ cdef class Channel(Verbs):
         self.check_interval = min(1.0, options.peer_timeout / 4)
 
     cdef bint locked_here(self) noexcept:
-        return self.holder == pthread_self()
+        return self.holder == <unsigned long>&locks_held
 
     cdef int enter(self) except -1:
         """The GIL guards the count, so the lock costs nothing until it is contended."""
@@ -72,7 +83,8 @@ cdef class Channel(Verbs):
             with nogil:
                 while sem_wait(&self.turnstile):
                     pass
-        self.holder = pthread_self()
+        self.holder = <unsigned long>&locks_held
+        (<int*>self.holder)[0] += 1
         return 0
 
     cdef int leave(self) except -1:
@@ -80,6 +92,7 @@ cdef class Channel(Verbs):
             if self.watchers:
                 self.rearm()
         finally:
+            (<int*>self.holder)[0] -= 1
             self.holder = 0
             self.lockers -= 1
             if self.lockers:
@@ -206,10 +219,11 @@ cdef class Channel(Verbs):
             self.drive(None, False)
 
     def end_soon(self, verb):
-        """For finalizers that run inside a call on this channel: returns whether it deferred."""
-        if self.locked_here():
-            self.call_soon(verb)
-        return self.locked_here()
+        """For finalizers: returns whether it had to leave the call to the service thread."""
+        if not must_not_wait():
+            return False
+        self.call_soon(verb)
+        return True
 
     def close_soon(self):
         self.call_soon(self.close)

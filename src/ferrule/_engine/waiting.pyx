@@ -88,6 +88,7 @@ cdef class Sleeper(Watcher):
                               fds[index + 1].revents != 0)
         finally:
             free(fds)
+            self.woken = True  # in case a finalizer slept in the middle of another sleep
         return 0
 
     cdef void doze(self, pollfd* fds, Py_ssize_t count, double deadline) noexcept:

@@ -1,12 +1,13 @@
 """What the blocking and the asyncio objects have in common: everything that does not wait."""
 
+import functools
 import operator
 import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Final, Generic, NamedTuple, TypedDict, TypeVar
 
 from ferrule._address import Address
-from ferrule._engine.channel import Channel
+from ferrule._engine.channel import Channel, must_not_wait
 from ferrule._engine.ports import Port
 from ferrule._errors import Error
 from ferrule._options import Buffer, check_count, check_private_data
@@ -100,9 +101,11 @@ class RegionBase:
         return self._exposure.key
 
     def _start_close(self) -> Operation[None]:
-        if self._connection._channel.inherited:
+        channel = self._connection._channel
+        revoke = functools.partial(channel.revoke, self._exposure, False)
+        if channel.inherited or channel.end_soon(revoke):
             return finished()
-        self._connection._channel.revoke(self._exposure, False)
+        revoke()
         return self._exposure
 
 
@@ -235,6 +238,7 @@ class ListenerBase(Generic[C]):
         return self._door.address
 
     def _start_close(self) -> Operation[None]:
-        return (
-            finished() if self._door.closed or self._door.reactor.inherited else self._door.close()
-        )
+        if self._door.closed or self._door.reactor.inherited:
+            return finished()
+        closing = self._door.close()
+        return finished() if must_not_wait() else closing

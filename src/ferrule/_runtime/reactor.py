@@ -208,6 +208,10 @@ def get_reactor() -> Reactor:
     return _current
 
 
+def on_service_thread() -> bool:
+    return _current is not None and _current._thread.ident == threading.get_ident()
+
+
 def _at_exit() -> None:
     if _current is not None:
         _current._shut_down()
