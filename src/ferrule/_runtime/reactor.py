@@ -114,7 +114,7 @@ class Reactor:
             self._epoll.unregister(fd)
 
     def own(self, closable: ClosableT) -> ClosableT:
-        """Has a forked child close this socket, so that it does not hide our death."""
+        """Has a forked child close this socket or disown this link, lest it hide our death."""
         self._closables.add(closable)
         return closable
 
@@ -179,7 +179,7 @@ class Reactor:
         for resource in list(self.resources):
             resource.disown()
         for closable in list(self._closables):
-            closable.close()
+            getattr(closable, "disown", closable.close)()
         self._epoll.close()
         os.close(self._bell)
 

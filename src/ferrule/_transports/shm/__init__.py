@@ -70,7 +70,7 @@ class _Invitation:
         try:
             with _new_memory() as memory:
                 socket.send_fds(sock, [self._meeting.server_token], [memory], socket.MSG_NOSIGNAL)
-                self.link.succeed(_new_link(sock, memory, is_server=True))
+                self.link.succeed(_new_link(self._meeting, sock, memory, is_server=True))
         except OSError as error:
             self.link.fail(OSError(str(error)))
 
@@ -94,7 +94,7 @@ async def join(meeting: Meeting, details: bytes) -> Link:
                 raise OSError("the local socket is not the server's")
             if not memfd.is_sealed(memory, SIZE):
                 raise OSError("the server's shared memory is unsealed or of the wrong size")
-            return _new_link(sock, memory, is_server=False)
+            return _new_link(meeting, sock, memory, is_server=False)
         finally:
             os.close(memory)
 
@@ -133,7 +133,7 @@ def _new_memory() -> Iterator[int]:
         os.close(memory)
 
 
-def _new_link(sock: socket.socket, memory: int, *, is_server: bool) -> Link:
+def _new_link(meeting: Meeting, sock: socket.socket, memory: int, *, is_server: bool) -> Link:
     pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     slow_path = None
     # Root could copy from another user, who could then steer that at a setuid program.
@@ -141,7 +141,7 @@ def _new_link(sock: socket.socket, memory: int, *, is_server: bool) -> Link:
         whose = "another user's" if pid else "in another PID namespace"
         pid, slow_path = 0, f"the peer is {whose}, so large messages take two copies"
     splits = bool(pid) and _visible_in_proc(pid)
-    return ShmLink(sock.detach(), memory, is_server, pid, splits, slow_path)
+    return meeting.reactor.own(ShmLink(sock.detach(), memory, is_server, pid, splits, slow_path))
 
 
 def _visible_in_proc(pid: int) -> bool:

@@ -72,6 +72,7 @@ cdef class ShmLink(RingLink):
     cdef bint splits
     cdef char* loan
     cdef uint64_t loan_size
+    cdef object __weakref__
     cdef Py_ssize_t asked  # the bytes of our job, which come next
 
     def __init__(self, int fd, int memory, bint is_server, int pid, bint splits, str slow_path):
