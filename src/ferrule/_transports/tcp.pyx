@@ -68,6 +68,7 @@ cdef class TcpLink(Link):
     def __init__(self, int fd, double peer_timeout, bytes early=b""):
         """Takes over `fd`, which has had `keep_alive`. `early` was read with the greeting."""
         self.name, self.fd, self.peer_timeout = "tcp", fd, peer_timeout
+        self.in_flight = True  # the end of the greeting may be
         open_gather(&self.gather, fd)
         self.stage = <char*>malloc(max(STAGE, len(early)))
         if self.stage == NULL:
