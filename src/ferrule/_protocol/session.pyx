@@ -160,6 +160,7 @@ cdef class Session:
         self.release_link(error)  # first, so that no buffer is in use when it is given back
         self.reader.small = self.reader.transfer = None
         self.access.abandon(error)
+        self.access.asked.clear()  # they refer to us, in a cycle that the collector cannot see
         self.access.regions.abandon()
         self.outbox.abandon(error, self.reader.peer_saw_close)
         if self.inbox.error is None:
