@@ -94,12 +94,12 @@ def test_greeting_and_its_seals():
     client.agree(b"secret")
     server.agree(b"secret")
     assert client.encode(Kind.PROOF).hex() == (
-        "022000556e77492e165ed7dceca0f88636ecc8a2f0bd0839e9a1fa553387da8cd50729"
+        "022000db124b3c3d77666e10b06decb735f926faa0fea962e889d172ed313887e1e1d5"
     )
     assert server.encode(Kind.ACCEPT, encode_note(2, b"ok")).hex() == (
-        "0625000202006f6b6d72cf55f0964adc49ce716cbfd0d090e69c4abc8e4dc610117802b2c70a060c"
+        "0625000202006f6bcfb2fcf471954377ec0ea7cb30356903000b08f72cbe75c42aeed838c3331956"
     )
-    assert client.token(b"client shm")[:16].hex() == "fe1829d8bdfa14d0e249bc201f41ebc5"
+    assert client.token(b"client shm")[:16].hex() == "9d315bf71fe3af6d527b811b1ea52dc4"
 
 
 def test_shared_memory_size():

@@ -119,7 +119,8 @@ class Codec:
     @functools.cached_property
     def _key(self) -> bytes:
         transcript = b"".join(hashlib.sha256(hello).digest() for hello in self._hellos)
-        return hmac.digest(self._secret, MAGIC + transcript, "sha256")
+        # The secret is the message, since HMAC pads its key: b"a" and b"a\0" would be one secret.
+        return hmac.digest(MAGIC + transcript, self._secret, "sha256")
 
     def token(self, label: bytes) -> bytes:
         return hmac.digest(self._key, b"token " + label, "sha256")
