@@ -1,6 +1,6 @@
 """What a link does unless its transport knows better. The interface is described in link.pxd."""
 
-from libc.string cimport memcpy
+from ferrule._protocol.native cimport copy_from_peer
 
 
 cdef class Link:
@@ -20,7 +20,7 @@ cdef class Link:
         cdef char* data
         cdef Py_ssize_t count = min(self.peek(&data), room)
         if count:
-            memcpy(into, data, count)
+            copy_from_peer(into, data, count)
             self.consume(count)
         return count
 

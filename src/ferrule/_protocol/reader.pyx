@@ -8,6 +8,7 @@ from ferrule._protocol cimport frames
 from ferrule._protocol.buffers cimport new_bytearray
 from ferrule._protocol.frames cimport HEADER_SIZE, MAX_SMALL, Header, cost_of, table_size
 from ferrule._protocol.link cimport REFUSED
+from ferrule._protocol.native cimport copy_from_peer
 from ferrule._protocol.receiving cimport INTO
 
 from ferrule._errors import ProtocolError
@@ -71,10 +72,10 @@ cdef class Reader:
         self.inbox.charge(cost_of(size, -1))
         if mode == INTO:
             contents = size
-            memcpy(view.buf, data + HEADER_SIZE, size)
+            copy_from_peer(<char*>view.buf, data + HEADER_SIZE, size)
         else:
             contents = new_bytearray(size)
-            memcpy(PyByteArray_AS_STRING(contents), data + HEADER_SIZE, size)
+            copy_from_peer(PyByteArray_AS_STRING(contents), data + HEADER_SIZE, size)
         self.link.consume(HEADER_SIZE + size)
         self.inbox.count(tag, size)
         self.inbox.refund(cost_of(size, -1))

@@ -15,7 +15,10 @@ from posix.mman cimport (
 )
 from posix.uio cimport iovec
 
-from ferrule._protocol.native cimport full_fence, load_acquire, prefetch_for_write, store_release
+from ferrule._protocol.native cimport (
+    LONG_COPY_BETWEEN_CORES, end_streaming, full_fence, load_acquire, prefetch_for_write,
+    store_release, stream_to_peer,
+)
 from ferrule._protocol.system cimport MSG_DONTWAIT, POLLIN, recv
 from ferrule._transports.shm.layout cimport BULK, FOR_INPUT, FOR_ROOM, INLINE, SLOTS, Slot, wake
 
@@ -88,9 +91,14 @@ cdef class RingLink(Link):
                     pieces, offset = pieces + 1, 0
                     continue
                 step = min(<Py_ssize_t>pieces.iov_len - offset, size - filled)
-                memcpy(into + filled, <char*>pieces.iov_base + offset, step)
+                if size >= LONG_COPY_BETWEEN_CORES:
+                    stream_to_peer(into + filled, <char*>pieces.iov_base + offset, step)
+                else:
+                    memcpy(into + filled, <char*>pieces.iov_base + offset, step)
                 filled += step
                 offset += step
+            if size >= LONG_COPY_BETWEEN_CORES:
+                end_streaming()
             self.slots_written += 1
             store_release(&slot.stamp, <uint32_t>self.slots_written | <uint64_t>size << 32)
             written += size
