@@ -48,7 +48,7 @@ cdef extern from *:
     void ask_for_short_slice() nogil
 
 cdef enum:
-    CAPACITY = 24 << 10
+    CAPACITY = 63 << 10  # one packet, as the kernel passes them to a card
     TICK = 200_000  # nanoseconds; what was gathered leaves within two
     SLOWEST_TICK = 20_000_000  # while every socket on the list is full
 
@@ -192,6 +192,7 @@ cdef void push_all() noexcept:
 
 
 cdef void close_gather(Gather* gather) noexcept:
+    """Frees its memory. It may be added to again."""
     cdef Gather** link = &first
     if gather.data == NULL:
         return
@@ -203,4 +204,4 @@ cdef void close_gather(Gather* gather) noexcept:
     pthread_mutex_unlock(&list_lock)
     send_locked(gather)
     free(gather.data)
-    gather.data, gather.size = NULL, 0
+    gather.data, gather.size, gather.listed = NULL, 0, False

@@ -40,11 +40,11 @@ cdef extern from "<linux/sockios.h>" nogil:
 cdef enum:
     IPPROTO_TCP = 6
     TCP_RTO_MAX_MS = 44  # since Linux 6.15
-    STAGE = 24 << 10
+    STAGE = 64 << 10
     DIRECT_READ = 4096
     AFTER_BODY = 256  # read along with a body: its COMMIT, and the frames that open the next
     LONG_CALL = 64 << 10  # worth releasing the GIL for
-    MAX_GATHERED = 4096
+    MAX_GATHERED = 20 << 10
     BURST = 4  # writes that go at once before gathering starts
 
 cdef double BURST_GAP = 10e-6
@@ -55,6 +55,7 @@ cdef class TcpLink(Link):
     cdef char* stage
     cdef Py_ssize_t stage_start
     cdef Py_ssize_t staged
+    cdef bint stage_used  # since the last check
     cdef Gather gather
     cdef int burst
     cdef double last_write
@@ -70,14 +71,22 @@ cdef class TcpLink(Link):
         self.name, self.fd, self.peer_timeout = "tcp", fd, peer_timeout
         self.in_flight = True  # the end of the greeting may be
         open_gather(&self.gather, fd)
-        self.stage = <char*>malloc(max(STAGE, len(early)))
-        if self.stage == NULL:
-            raise MemoryError
+        self.need_stage()
+        if len(early) > STAGE:
+            raise ValueError("more was read early than any greeting allows")
         self.staged = len(early)
         memcpy(self.stage, <char*>early, self.staged)
 
     def __dealloc__(self):
         self.release()
+
+    cdef inline int need_stage(self) except -1:
+        self.stage_used = True
+        if self.stage == NULL:
+            self.stage = <char*>malloc(STAGE)
+            if self.stage == NULL:
+                raise MemoryError
+        return 0
 
     cdef Py_ssize_t write(self, iovec* pieces, int count) except -1:
         cdef msghdr message
@@ -120,6 +129,7 @@ cdef class TcpLink(Link):
         cdef Py_ssize_t count
         if self.staged == 0 and self.ended is None:
             self.work()
+            self.need_stage()
             self.stage_start = 0
             count = recv(self.fd, self.stage, STAGE, MSG_DONTWAIT)
             self.staged = self.received(count, errno)
@@ -137,6 +147,7 @@ cdef class TcpLink(Link):
         cdef int error
         if self.staged or room < DIRECT_READ or self.ended is not None:
             return Link.read(self, into, room)
+        self.need_stage()
         pieces[0] = iovec(into, room)
         pieces[1] = iovec(self.stage, AFTER_BODY)
         if room > LONG_CALL:
@@ -178,7 +189,12 @@ cdef class TcpLink(Link):
         """
         cdef tcp_info info
         cdef unsigned size = sizeof(info)
+        if not self.stage_used and not self.staged:  # an idle link holds no buffers
+            free(self.stage)
+            self.stage = NULL
+        self.stage_used = False
         if not self.in_flight:
+            close_gather(&self.gather)
             return 0
         if self.delivered():
             self.in_flight, self.last_heard = False, 0
