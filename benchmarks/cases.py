@@ -7,7 +7,8 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
 from benchmarks import alone
-from benchmarks.running import memcpy, missing, print_table, run
+from benchmarks.running import memcpy, missing, run
+from benchmarks.tables import print_table
 from benchmarks.worker import SWEEP, window_for
 
 OURS = [("ferrule", "shm"), ("ferrule", "tcp")]

@@ -10,7 +10,8 @@ import statistics
 import sys
 
 from benchmarks.libraries import PEERS, AsyncPeer
-from benchmarks.running import memcpy, missing, print_table, run
+from benchmarks.running import memcpy, missing, run
+from benchmarks.tables import print_table
 from benchmarks.worker import STREAMS
 
 LIMITS = {"socket-spin"}  # not a library: it has no framing, and burns a core while idle

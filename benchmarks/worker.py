@@ -86,6 +86,8 @@ def measure(peer, size, window, seconds, *, ping=False, allocate=page_aligned, n
 
 
 def standard(peer, seconds):
+    before = tcp_bytes_received()
+    peer.swap("counted")
     latency, moved = measure(peer, 8, PINGS_PER_BATCH, seconds, ping=True)
     result = {"latency_us": latency * 1e6}
     for label, (size, window) in STREAMS.items():
@@ -95,7 +97,7 @@ def standard(peer, seconds):
             result["rate_M_per_s"] = 1e-6 / each
         else:
             result[f"{label}_GB_per_s"] = size / each / 1e9
-    by_tcp = tcp_bytes_received() / moved
+    by_tcp = (tcp_bytes_received() - before) / moved
     if peer.rank == 1 and (by_tcp < 1 if peer.transport == "tcp" else by_tcp > 1e-4):
         raise RuntimeError(f"not {peer.transport}: TCP carried {by_tcp:.2%} of the payload")
     return result
