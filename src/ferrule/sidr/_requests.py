@@ -1,0 +1,85 @@
+"""What the two fronts share of one-shot requests. Only the jobs load rdma-core."""
+
+import functools
+from typing import Any
+
+from ferrule._address import Address, AddressLike, parse_address, parse_destination, parse_source
+from ferrule._engine.channel import must_not_wait
+from ferrule._errors import Closed
+from ferrule._options import Buffer, check_count, check_private_data
+from ferrule._protocol.operation import Operation, finished
+from ferrule._protocol.sidr import RequestHeader
+from ferrule._runtime.listening import Door
+from ferrule._runtime.reactor import get_reactor
+from ferrule._runtime.tasks import Job, Task, submit
+from ferrule._transports import rdma
+from ferrule.sidr._quota import Errand, Quota
+
+QUOTA = 64
+
+
+def without_scheme(address: Address) -> Address:
+    if address.scheme not in (None, "rdma"):
+        raise ValueError(f"service-id requests need RDMA, not {address.scheme}; write host:port")
+    return Address(address.host, address.port)
+
+
+def start_listen(address: AddressLike, backlog: int) -> Task[Door[None]]:
+    async def listen() -> Door[None]:
+        rdma.require()
+        from ferrule._transports.rdma import sidr
+
+        return await sidr.open_door(reactor, local, size)
+
+    local, size = without_scheme(parse_address(address)), check_count("backlog", backlog)
+    reactor = get_reactor()
+    job: Job[Door[None]] = Job(reactor, f"binding {local}", undo=Door.shutdown)
+    return job.start(listen())
+
+
+class ClientBase:
+    def __init__(self, quota: int = QUOTA, *, source: AddressLike | None = None) -> None:
+        self._source = parse_source(source)
+        if self._source and self._source.port:
+            raise ValueError(f"source {source!r} has a port, but each request needs its own")
+        self._quota = Quota(get_reactor(), check_count("quota", quota))
+        self._has_device = False
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a client cannot be copied or sent to another process")
+
+    def _start_request(self, address: AddressLike, data: Buffer, *, awaited: bool) -> Task[bytes]:
+        target = without_scheme(parse_destination(address))
+        payload = check_private_data(data, RequestHeader.room.connect)
+        errand = Errand(
+            self._quota.reactor,
+            f"waiting for a place in the quota, to ask {target}",
+            functools.partial(self._request, target, payload),
+        )
+        errand.reported = awaited
+        self._quota.add(errand)
+        return errand
+
+    async def _request(self, address: Address, data: bytes, errand: Errand[bytes]) -> bytes:
+        if not self._has_device:
+            rdma.require()
+        from ferrule._transports.rdma import sidr
+
+        if not self._has_device:
+            sidr.require()
+            self._has_device = True
+        set_step = functools.partial(setattr, errand, "step")
+        return await sidr.request(errand.reactor, address, self._source, data, set_step)
+
+    def _start_flush(self) -> Task[None]:
+        return self._quota.flush("waiting for earlier requests to end")
+
+    def _start_close(self) -> Operation[None]:
+        reactor = self._quota.reactor
+        if reactor.inherited:
+            return finished()
+        self._quota.refuse(Closed("the client is closed"))
+        reactor.call_soon(self._quota.abort)  # even if the wait is interrupted
+        return (
+            finished() if must_not_wait() else submit(reactor, "closing the client", lambda: None)
+        )
