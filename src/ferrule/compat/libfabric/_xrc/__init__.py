@@ -1,0 +1,1 @@
+"""XRC connections. All but `numbers` is for the service thread, and loads rdma-core."""
