@@ -306,7 +306,7 @@ class Endpoint(Holder):
 
     def _completed(self, parameters: cm.Parameters) -> cm.Parameters:
         if self.pair is not None:
-            shared = self.pair.shared is not None
+            shared = self.pair.shared is not None or parameters.srq
             parameters = parameters._replace(qp_num=self.pair.number, srq=int(shared))
         return parameters._replace(
             responder_resources=min(

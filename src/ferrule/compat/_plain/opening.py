@@ -51,8 +51,10 @@ async def _listen(
 ) -> "Door[PlainConnection]":
     rdma.require()
     from ferrule.compat._plain import handshake
+    from ferrule.compat.libfabric._xrc import listening
 
-    return await handshake.listen(reactor, address, backlog, settings)
+    listen = listening.listen if settings.xrc else handshake.listen
+    return await listen(reactor, address, backlog, settings)
 
 
 async def _connect(
@@ -65,5 +67,7 @@ async def _connect(
 ) -> "PlainConnection":
     rdma.require()
     from ferrule.compat._plain import handshake
+    from ferrule.compat.libfabric._xrc import listening
 
-    return await handshake.connect(reactor, address, source, private_data, settings, set_step)
+    connect = listening.connect if settings.xrc else handshake.connect
+    return await connect(reactor, address, source, private_data, settings, set_step)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from ferrule._options import Options, check_seconds
 from ferrule._protocol.rdma_headers import Header, LibfabricHeader
+from ferrule._protocol.xrc import XrcHeader
 
 
 class CommonOptions(TypedDict, total=False):
@@ -17,7 +18,7 @@ class CommonOptions(TypedDict, total=False):
 
 
 class LibfabricOptions(CommonOptions, total=False):
-    pass
+    xrc: bool
 
 
 class VerbsOptions(CommonOptions, total=False):
@@ -44,6 +45,7 @@ class Settings(NamedTuple):
     retry_count: int = 7
     rnr_retry_count: int = 7  # for ever
     qp_num: int | None = None
+    xrc: bool = False
 
 
 _RANGES = {
@@ -63,7 +65,10 @@ def for_verbs(given: VerbsOptions) -> Settings:
 
 
 def for_libfabric(given: LibfabricOptions) -> Settings:
-    return _parse(LibfabricHeader(), given, LibfabricOptions.__annotations__)
+    settings = _parse(LibfabricHeader(), given, LibfabricOptions.__annotations__)
+    if settings.xrc and settings.shared_receive_queue:
+        raise ValueError("an XRC connection has its own receives; leave out shared_receive_queue")
+    return settings._replace(header=XrcHeader()) if settings.xrc else settings
 
 
 def check_range(name: str, value: Any, least: int, most: int) -> int:

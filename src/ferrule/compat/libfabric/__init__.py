@@ -6,12 +6,17 @@ from ferrule._address import AddressLike
 from ferrule._engine.waiting import check_timeout, finish
 from ferrule._options import BACKLOG, CONNECT_TIMEOUT, Buffer
 from ferrule._protocol.rdma_headers import LibfabricHeader
-from ferrule.compat._plain import opening, settings
-from ferrule.compat._plain.blocking import Connection, Listener, Request
+from ferrule.compat._plain import blocking, opening, settings
+from ferrule.compat._plain.blocking import Listener, Request
+from ferrule.compat.libfabric._xrc.numbers import XrcFacts
 
 __all__ = ["MAX_PRIVATE_DATA", "Connection", "Listener", "Request", "connect", "listen"]
 
 MAX_PRIVATE_DATA = LibfabricHeader.room.connect
+
+
+class Connection(blocking.Connection, XrcFacts):
+    __doc__ = blocking.Connection.__doc__
 
 
 def listen(
@@ -21,7 +26,7 @@ def listen(
     timeout: float | None = None,
     **options: Unpack[settings.LibfabricOptions],
 ) -> Listener[Connection]:
-    """Listens at `host:port` for `fi_connect`."""
+    """Listens at `host:port` for `fi_connect`. With `xrc=True`, see docs/xrc.md."""
     check_timeout(timeout)
     task = opening.start_listen(address, backlog, settings.for_libfabric(options))
     return Listener(finish(task, timeout), Connection)

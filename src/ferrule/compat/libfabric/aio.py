@@ -6,11 +6,16 @@ from ferrule._address import AddressLike
 from ferrule._engine.awaiting import finish
 from ferrule._engine.waiting import check_timeout
 from ferrule._options import BACKLOG, CONNECT_TIMEOUT, Buffer
-from ferrule.compat._plain import opening, settings
-from ferrule.compat._plain.asynchronous import Connection, Listener, Request
+from ferrule.compat._plain import asynchronous, opening, settings
+from ferrule.compat._plain.asynchronous import Listener, Request
 from ferrule.compat.libfabric import MAX_PRIVATE_DATA
+from ferrule.compat.libfabric._xrc.numbers import XrcFacts
 
 __all__ = ["MAX_PRIVATE_DATA", "Connection", "Listener", "Request", "connect", "listen"]
+
+
+class Connection(asynchronous.Connection, XrcFacts):
+    __doc__ = asynchronous.Connection.__doc__
 
 
 async def listen(
@@ -20,7 +25,7 @@ async def listen(
     timeout: float | None = None,
     **options: Unpack[settings.LibfabricOptions],
 ) -> Listener[Connection]:
-    """Listens at `host:port` for `fi_connect`."""
+    """Listens at `host:port` for `fi_connect`. With `xrc=True`, see docs/xrc.md."""
     check_timeout(timeout)
     task = opening.start_listen(address, backlog, settings.for_libfabric(options))
     return Listener(await finish(task, timeout), Connection)
