@@ -155,7 +155,7 @@ class Connection(ConnectionBase):
     async def put(
         self, key: bytes, data: Buffer, *, offset: int = 0, timeout: float | None = None
     ) -> None:
-        """Writes to the peer's region. After a timeout, any part of `data` may have landed."""
+        """Writes to the peer's region. After a timeout, what that range holds is undefined."""
         check_timeout(timeout)
         await finish(self._start_access(key, data, offset, True), timeout)
 

@@ -154,7 +154,7 @@ class Connection(ConnectionBase, Sender):
     def put(
         self, key: bytes, data: Buffer, *, offset: int = 0, timeout: float | None = None
     ) -> None:
-        """Writes to the peer's region. After a timeout, any part of `data` may have landed."""
+        """Writes to the peer's region. After a timeout, what that range holds is undefined."""
         arguments = key, data, check_count("offset", offset, 0), True
         perform[self._channel.access_memory, arguments, timeout, None]
 

@@ -6,7 +6,7 @@ where. Every other one, mistakes included, is asked of the peer, whose refusal h
 
 cimport cython
 from cpython.buffer cimport PyBuffer_Release
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from ferrule._protocol cimport frames
 from ferrule._protocol.link cimport MAX_ACCESSES
@@ -71,6 +71,8 @@ cdef class IncomingReply(Span):
         cdef Request request = self.access.asked.get(self.number)
         if request is not None:
             request.landing = None
+        if not self.discards:  # a loan may have been read after its region had closed
+            memset(request.view.buf, 0, request.view.len - self.remaining)
         return 0
 
 
@@ -138,6 +140,8 @@ cdef class Access:
             if request.direct:
                 self.direct.append(request)
                 return True
+            if self.direct:  # these may be holding the locked memory that it needs
+                return False
         if len(self.asked) >= MAX_ASKED:
             return False
         if request.writing:

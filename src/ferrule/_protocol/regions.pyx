@@ -2,7 +2,7 @@
 
 cimport cython
 from cpython.buffer cimport PyBuffer_Release
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from ferrule._protocol.frames cimport EXPOSE, OUTCOME, REPLY, REVOKE
 from ferrule._protocol.sending cimport Send
@@ -30,6 +30,7 @@ cdef class IncomingPut(Span):
     cdef Regions regions
     cdef Exposure exposure
     cdef uint64_t status
+    cdef char* first_byte
 
     cdef int commit(self) except -1:
         self.regions.incoming = None
@@ -37,6 +38,8 @@ cdef class IncomingPut(Span):
 
     cdef int withdraw(self) except -1:
         self.regions.incoming = None
+        if not self.discards:  # a loan may have been read after its buffer was reused
+            memset(self.first_byte, 0, self.next_byte - self.first_byte)
         return 0
 
 
@@ -138,10 +141,12 @@ cdef class Regions:
         return self.interrupt(None)
 
     cdef int abandon(self) except -1:
+        """Releases every region without waiting for the peer."""
         del self.replies[:]
-        self.incoming = None
         for exposure in list(self.exposures.values()):
+            self.interrupt(exposure)
             self.release(exposure)
+        self.incoming = None
         return 0
 
     cdef int on_get(self, uint64_t number, uint64_t* arguments) except -1:
@@ -169,7 +174,7 @@ cdef class Regions:
         put.status = judge(put.exposure, arguments, True)
         put.discards = put.status != GRANTED
         if not put.discards:
-            put.next_byte = <char*>put.exposure.view.buf + arguments[2]
+            put.first_byte = put.next_byte = <char*>put.exposure.view.buf + arguments[2]
         self.incoming = put
         return put
 

@@ -198,6 +198,7 @@ cdef class Session:
         """A peer that is stopped or busy need not answer a CLOSE that is sure to reach it."""
         if not self.close_sent or self.outbox.writing() or not self.link.delivered():
             return False
+        self.access.regions.abandon()
         self.inbox.refuse(self.refusal)
         while self.closers:
             (<Operation>self.closers.pop()).succeed()
