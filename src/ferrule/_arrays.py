@@ -3,6 +3,7 @@
 NumPy is imported on first use, since it is optional.
 """
 
+import contextlib
 import math
 import re
 import sys
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 _MAGIC = b"\x89array1"
 _MAX_DESCRIPTION = 1 << 20
 _DLPACK_HOST_DEVICES = (1, 3, 11)  # plain memory, and memory pinned by CUDA or ROCm
-_SIMPLE_DTYPE = r"[<>|]([biufcSUV][0-9]{1,10}|[mM]8(\[[0-9]{0,10}[A-Za-z]{1,2}\])?)"
+_SIMPLE_DTYPE = r"[<>|]([biufcSUV][0-9]{1,10}|[mM]8(\[([1-9][0-9]{0,9})?[A-Za-z]{1,2}\])?)"
 
 
 def encode(value: Any) -> list[Any]:
@@ -63,6 +64,12 @@ def decode(parts: list[bytearray]) -> "NDArray[Any]":
         raise ProtocolError(f"it sent a bad array: {printable(ascii(error).encode())}") from None
 
 
+def is_on_gpu(value: Any) -> bool:
+    if hasattr(value, "__dlpack_device__"):
+        return value.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES
+    return hasattr(value, "__cuda_array_interface__")
+
+
 def _as_array(value: Any) -> "NDArray[Any]":
     import numpy as np
 
@@ -71,15 +78,14 @@ def _as_array(value: Any) -> "NDArray[Any]":
         raise TypeError("a masked array would lose its mask; send its data and mask apart")
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
-    if hasattr(value, "__dlpack_device__"):
-        if value.__dlpack_device__()[0] in _DLPACK_HOST_DEVICES:
-            try:
-                return np.from_dlpack(value)
-            except (BufferError, RuntimeError) as error:
-                raise TypeError(f"this {name} cannot be read as an array: {error}") from error
-    elif not hasattr(value, "__cuda_array_interface__"):
+    if is_on_gpu(value):
+        raise TypeError(f"this {name} is in a GPU's memory; copy it to the host first")
+    if not hasattr(value, "__dlpack__"):
         raise TypeError(f"send_array takes a NumPy array or a DLPack tensor, not {name}")
-    raise TypeError(f"this {name} is in a GPU's memory; copy it to the host first")
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError) as error:
+        raise TypeError(f"this {name} cannot be read as an array: {error}") from error
 
 
 def _describe(dtype: "np.dtype[Any]") -> Any:
@@ -89,6 +95,8 @@ def _describe(dtype: "np.dtype[Any]") -> Any:
         if dtype.isbuiltin == 2 or not _is_simple(dtype.str):
             raise TypeError(f"{dtype} is not one of NumPy's own dtypes; view it as one that is")
         return dtype.str
+    if dtype.kind != "V":
+        raise TypeError(f"{dtype} is both a number and a structure; view it as one of them")
     fields = [dtype.fields[name] for name in dtype.names]
     return {
         "names": dtype.names,
@@ -111,7 +119,10 @@ def _rebuild(description: Any) -> "np.dtype[Any]":
     elif isinstance(description, dict):
         spec = {key: description[key] for key in ("names", "offsets", "titles", "itemsize")}
         spec["formats"] = [_rebuild(item) for item in description["formats"]]
-        spec["aligned"] = description["aligned"]
+        if description["aligned"]:
+            # After fields have been picked, NumPy keeps this flag on layouts that belie it.
+            with contextlib.suppress(ValueError):
+                spec = np.dtype(spec, align=True)
     elif _is_simple(description):
         spec = description
     else:

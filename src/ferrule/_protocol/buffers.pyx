@@ -12,6 +12,8 @@ from posix.mman cimport MADV_HUGEPAGE, madvise
 
 import sys
 
+from ferrule._arrays import is_on_gpu
+
 cdef enum:
     LONG_COPY = 1 << 20  # worth the risk of having to win the GIL back
     HUGE = 4 << 20
@@ -34,7 +36,7 @@ cdef int refuse_unless_plain(data) except -1:
     global last_plain_type
     name = type(data).__name__
     if not PyObject_CheckBuffer(data):
-        if hasattr(data, "__cuda_array_interface__"):
+        if is_on_gpu(data):
             raise TypeError(f"this {name} is in a GPU's memory; copy it to the host first")
         raise TypeError(f"a bytes-like object is needed, not {name}")
     if isinstance(data, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
