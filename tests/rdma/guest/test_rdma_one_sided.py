@@ -1,0 +1,95 @@
+"""Gets and puts that the device serves, beyond what tests/contract asks of every transport."""
+
+import contextlib
+import os
+import signal
+
+import pytest
+
+import ferrule
+from tests.contract.fronts import outcome, payload
+from tests.contract.remote import Remote
+from tests.rdma.guest.support import PATIENCE, A, B, eventually, kernel_resources
+
+SIZE = 1_300_000
+
+
+@pytest.fixture(scope="module")
+def remote():
+    remote = Remote("blocking")
+    yield remote
+    remote.kill()
+
+
+@pytest.fixture
+def target(remote):
+    """A connection, and the key of the other process's `memory`, which is `region`."""
+    size = SIZE
+    with ferrule.listen(f"rdma://{A}:0") as listener:
+        address, source = str(listener.address), B
+
+        @remote.start
+        def _(state):
+            state["connection"] = connection = ferrule.connect(address, source=source)
+            state["memory"] = bytearray(payload(size))
+            state["region"] = connection.expose(state["memory"], writable=True)
+            connection.send(state["region"].key)
+
+        connection = listener.accept(timeout=PATIENCE)
+    key = connection.recv(timeout=PATIENCE)
+    remote.result()
+    yield connection, key
+    connection.abort()
+    remote.call(lambda connection: connection.abort())
+
+
+@contextlib.contextmanager
+def stopped(remote):
+    os.kill(remote.process.pid, signal.SIGSTOP)
+    try:
+        os.waitid(os.P_PID, remote.process.pid, os.WSTOPPED)
+        yield
+    finally:
+        os.kill(remote.process.pid, signal.SIGCONT)
+
+
+def test_get_and_put_work_while_the_target_is_stopped(remote, target):
+    connection, key = target
+    into, data, block = memoryview(bytearray(SIZE)), payload(SIZE, 1), SIZE // 50
+    with stopped(remote):
+        connection.get(key, into, timeout=PATIENCE)
+        assert into == payload(SIZE)
+        connection.put(key, data, timeout=PATIENCE)
+        places = range(0, SIZE, block)
+        for get in [connection.iget(key, into[at : at + block], offset=at) for at in places]:
+            get.wait(timeout=PATIENCE)
+        assert into == data
+        # Whereas this is the target's to refuse, which shows that it really is stopped.
+        assert outcome(connection.get, key, into, offset=1, timeout=0.3) == "TimeoutError"
+    assert remote.call(lambda memory: memory) == data
+
+
+def test_get_ends_while_a_large_message_is_being_fetched(remote, target):
+    """Messages wait behind the fetch, and must neither wake the caller for ever nor be missed."""
+    connection, key = target
+    size, into = SIZE, bytearray(SIZE)
+    remote.start(lambda connection: [connection.send(data) for data in (payload(size), b"next")])
+    get = connection.iget(key, into)
+    assert connection.recv(timeout=PATIENCE) == payload(SIZE)
+    assert connection.recv(timeout=PATIENCE) == b"next"
+    get.wait(timeout=PATIENCE)
+    assert into == payload(SIZE)
+
+
+def test_registrations_end_with_the_access_the_region_and_the_connection(remote, target):
+    connection, key = target
+    before = kernel_resources()["mr"]
+    connection.get(key, bytearray(10))
+    connection.iput(key, bytes(SIZE)).cancel()
+    connection.expose(bytes(10)).close()
+    assert kernel_resources()["mr"] == before
+    regions = [connection.expose(bytes(10)) for _ in range(3)]
+    assert kernel_resources()["mr"] == before + len(regions)
+    connection.iget(key, bytearray(SIZE))
+    connection.abort()
+    eventually(lambda: kernel_resources()["mr"] == before - 3)  # each side's slots, and `region`
