@@ -14,7 +14,7 @@ from ferrule._cli.service import ECHO, TRANSPORTS, Payloads, round_trips
 from ferrule._options import Options
 from ferrule._transports import rdma
 
-_TIMEOUT = 20.0
+_TIMEOUT = 60.0
 _TRIAL_SIZE = 4 << 20  # large enough to be copied straight between the processes
 _PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
 
