@@ -61,6 +61,7 @@ class Cause(enum.Enum):
     DISCONNECTED = "it disconnected"
     DEVICE_REMOVED = "the RDMA device was removed"
     ADDRESS_CHANGED = "the local address moved to another RDMA device"
+    CHANNEL_FAILED = "RDMA events cannot be read, as happens when a process changes its user"
     CLOSED = "it was closed on this side"
 
 

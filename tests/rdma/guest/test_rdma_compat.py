@@ -12,7 +12,16 @@ import ferrule
 from ferrule.compat import libfabric, ucx, verbs
 from ferrule.compat.libfabric import aio as libfabric_aio
 from ferrule.compat.verbs import aio as verbs_aio
-from tests.rdma.guest.support import PATIENCE, PROVIDER, A, B, eventually, kernel_resources
+from tests.rdma.guest.support import (
+    PATIENCE,
+    PROVIDER,
+    A,
+    B,
+    eventually,
+    kernel_resources,
+    shell,
+    spare_device,
+)
 
 
 @contextlib.contextmanager
@@ -149,6 +158,26 @@ class TestParameters:
             client.close()
             with pytest.raises(ferrule.Closed):
                 server.recv(timeout=PATIENCE)
+
+
+@pytest.mark.provider("siw")
+def test_iwarp_says_that_it_needs_a_queue_pair():
+    with verbs.listen((A, 0)) as listener, pytest.raises(ferrule.TransportUnavailable):
+        verbs.connect(listener.address, qp_num=5)
+
+
+def test_removed_device_is_the_cause_that_is_given():
+    with spare_device() as (name, host), verbs.listen((host, 0)) as listener:
+        with ThreadPoolExecutor() as pool:
+            accepted = pool.submit(listener.accept, timeout=PATIENCE)
+            client = verbs.connect(listener.address, source=host)
+        causes = []
+        shell(f"rdma link delete {name}")
+        for end in (client, accepted.result()):
+            with pytest.raises(ferrule.Error) as caught:
+                end.recv(timeout=PATIENCE)
+            causes.append(str(caught.value))
+        assert any("device was removed" in cause for cause in causes)  # the other may hear it leave
 
 
 def test_verbs_private_data_fills_the_fabric_and_has_no_header():

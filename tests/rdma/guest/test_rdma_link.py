@@ -114,6 +114,20 @@ def test_caller_waits_for_room_in_the_backlog():
             connection.abort()
 
 
+def test_ipv6_works_both_ways_of_meeting():
+    host = "2001:db8::1"
+    shell(f"ip address add {host}/64 dev veth0 nodad")
+    try:
+        for scheme in ("rdma://", ""):
+            with ferrule.listen(f"{scheme}[{host}]:0") as listener:
+                client, server = connect_to(listener, source=host, transports=["rdma"])
+            with client, server:
+                transfer(client, server, 100_000)
+                assert server.peer_address.host == host
+    finally:
+        shell(f"ip address delete {host}/64 dev veth0")
+
+
 def test_port_can_be_bound_again_while_its_connections_live():
     with pair() as (client, server):
         ferrule.listen(client.peer_address).close()
@@ -323,6 +337,23 @@ def test_forked_child_makes_its_own_connections_and_harms_none():
             assert connection.recv(timeout=PATIENCE) == bytes(200_000)
         assert os.waitpid(child, 0)[1] == 0
         transfer(*ends, 200_000)
+
+
+def test_change_of_user_ends_the_listener_with_that_cause():
+    script = """
+import os, sys, ferrule
+listener = ferrule.listen(sys.argv[1])
+os.seteuid(65534)
+print(listener.address, flush=True)
+try:
+    listener.next_request()
+except ferrule.Closed as error:
+    print(error, flush=True)
+"""
+    with program(sys.executable, "-c", script, f"rdma://{A}:0") as server:
+        with pytest.raises(ferrule.PeerLost):
+            ferrule.connect(server.stdout.readline(), timeout=PATIENCE)
+        assert "changes its user" in output_of(server)
 
 
 def test_a_thousand_cycles_leave_nothing_behind():

@@ -11,6 +11,8 @@ from ferrule._transports.rdma cimport libs
 from ferrule._transports.rdma.stream cimport ACCESSED, FETCHED, MAX_SENDS, Stream
 from ferrule._transports.rdma.verbs cimport QueuePair, registration_problem
 
+from ferrule._errors import ProtocolError
+
 cdef enum:
     MIN_LOAN = 64 << 10
     MAX_READS = 4  # of a loan
@@ -124,7 +126,10 @@ cdef class RdmaLink(Stream):
             return False
         with nogil:
             usleep(50)
-        self.reap()
+        try:
+            self.reap()
+        except ProtocolError:  # which has ended the link; the caller must still get its memory
+            return False
         return True
 
     # Loans

@@ -45,6 +45,7 @@ class Manager:
 
     def create_id(self, owner: Owner, port_space: PortSpace) -> cm.Id:
         channel = self._channel or self._open()
+        self.reactor.watch(channel.fd, READABLE, self._drain)
         try:
             made = channel.create_id(port_space)
             self.adopt(owner, made)
@@ -71,10 +72,12 @@ class Manager:
         self._recent_devices.add(device)
         return device
 
-    def close(self) -> None:
+    def close(self, cause: Cause = Cause.CLOSED) -> None:
         """Ends every id. The channel goes with the last, when its user has let go of it."""
+        if self._channel:
+            self.reactor.unwatch(self._channel.fd)
         for owner in list(self.owners.values()):
-            owner.end(Cause.CLOSED)
+            owner.end(cause)
         self._recent_devices.clear()
 
     def shutdown(self) -> None:
@@ -98,7 +101,6 @@ class Manager:
                 f"RDMA is not available ({error.strerror}); install ibverbs-providers, and check "
                 "that this user may open the files in /dev/infiniband"
             ) from None
-        self.reactor.watch(channel.fd, READABLE, self._drain)
         if self._device_check is None:
             self._check_devices()
         return channel
@@ -110,7 +112,15 @@ class Manager:
             self._channel = None
 
     def _drain(self) -> None:
-        while self._channel and (report := self._channel.next_report()):
+        while self._channel:
+            try:
+                report = self._channel.next_report()
+            except OSError as error:  # the channel would stay readable for ever
+                log.error("cannot read RDMA events: %s", error)
+                self.close(Cause.CHANNEL_FAILED)
+                return
+            if report is None:
+                return
             self.dispatch(report)
 
     def dispatch(self, report: cm.Report) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from ferrule._address import Address
+from ferrule._errors import TransportUnavailable
 from ferrule._runtime.listening import Door
 from ferrule._runtime.reactor import Reactor
 from ferrule._transports.rdma import cm, starting
@@ -46,6 +47,8 @@ async def connect(
 def prepare(endpoint: Endpoint, settings: Settings) -> PlainConnection:
     shape = endpoint.device, settings.receive_depth, settings.max_message_size
     if settings.qp_num is not None:
+        if endpoint.device.iwarp:
+            raise TransportUnavailable(f"{endpoint.device.name} is iWARP, which takes no qp_num")
         receives = None
     elif settings.shared_receive_queue:
         receives = endpoint.reactor.service(SharedReceives).join(*shape)
