@@ -1,0 +1,85 @@
+"""What importing ferrule costs, and which of its parts may import which."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ferrule
+
+PACKAGE = Path(ferrule.__file__).parent
+# Each may import its own line and those above it. Whatever is not listed comes last.
+LAYERS = [
+    {"_address", "_errors", "_options"},
+    {"_protocol"},
+    {"_runtime"},
+    {"_transports"},
+    {"_engine"},
+    {"_arrays", "_fronts"},
+]
+TRANSPORTS = {"rdma", "shm", "tcp"}
+
+PROBE = """
+import os, sys
+
+def resources():
+    return [sorted(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
+
+before, loaded = resources(), set(sys.modules)
+import %s
+after, loaded = resources(), sorted(set(sys.modules) - loaded)
+
+import json
+with open("/proc/self/maps") as maps:
+    print(json.dumps([before, after, loaded, maps.read()]))
+"""
+
+
+@pytest.mark.parametrize("name", ["ferrule", "ferrule.aio"])
+def test_importing_opens_nothing_and_loads_nothing_heavy(name):
+    output = subprocess.check_output([sys.executable, "-c", PROBE % name])
+    before, after, loaded, libraries = json.loads(output)
+    assert after == before
+    assert ("asyncio" in loaded) == (name == "ferrule.aio")
+    packages = {module.partition(".")[0] for module in loaded} - sys.stdlib_module_names
+    assert {package for package in packages if "cython" not in package} == {"ferrule"}
+    assert not re.search("librdmacm|libibverbs", libraries)
+
+
+def imports():
+    """(importer, imported) as tuples of names below `ferrule`, in Python and in Cython."""
+    statement = r"^\s*(?:from (\S+) c?import (\([^)]*\)|.*)|c?import (\S+))"
+    for path in PACKAGE.rglob("*.p[xy]*"):
+        if path.suffix in (".py", ".pyi", ".pyx", ".pxd"):
+            importer = path.relative_to(PACKAGE).with_suffix("").parts
+            for module, names, whole in re.findall(statement, path.read_text(), re.MULTILINE):
+                assert not module.startswith("."), f"{path} has a relative import"
+                for name in re.findall(r"(\w+)(?: as \w+)?", names.partition("#")[0]) or [""]:
+                    first, *imported = f"{module or whole}.{name}".split(".")
+                    if first == "ferrule":
+                        yield importer, tuple(imported)
+
+
+def layer(parts):
+    return next((rank for rank, names in enumerate(LAYERS) if parts[0] in names), len(LAYERS))
+
+
+def test_each_layer_imports_only_those_below_it():
+    pairs = list(imports())
+    assert (("_fronts", "blocking"), ("_engine", "opening")) in pairs
+    assert (("_engine", "channel"), ("_protocol", "verbs", "Verbs")) in pairs
+    assert not [pair for pair in pairs if layer(pair[0]) < layer(pair[1])]
+
+
+def test_transports_never_import_each_other():
+    within = {(a[1], b[1]) for a, b in imports() if a[0] == b[0] == "_transports"}
+    assert ("shm", "shm") in within
+    assert not [(a, b) for a, b in within if a != b and b in TRANSPORTS]
+
+
+def test_the_command_needs_only_the_public_interface_except_to_describe_devices():
+    used = {(a[1], b[0]) for a, b in imports() if a[0] == "_cli" and b[0] not in ("", "_cli")}
+    assert used == {("info", "_options"), ("info", "_transports")}
