@@ -5,7 +5,7 @@ COMPILED := $(shell find src -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 # The name changes when rdma-core's headers are installed, so that the next build takes them in.
 BUILT := $(VENV)/built$(if $(wildcard /usr/include/rdma/rdma_cma.h),,-without-rdma)
 
-.PHONY: build demo test lint bench clean
+.PHONY: build demo test lint fuzz sanitize soak bench clean
 .SILENT: $(BIN)/python $(VENV)/installed $(BUILT)
 
 build: $(BUILT)
@@ -22,6 +22,17 @@ lint: build $(VENV)/extra-test $(VENV)/extra-lint
 	$(BIN)/mypy
 	@echo cython-lint
 	@PATH=$(abspath $(BIN)):$$PATH cython-lint $(shell find src tests -name '*.pyx' -o -name '*.pxd')
+
+fuzz: build $(VENV)/extra-fuzz
+	tools/sanitized $(BIN)/python -m tools.fuzz $(ARGS)
+
+# The guest and the package's own builds would not use the sanitized code.
+sanitize: build $(VENV)/extra-test
+	tools/sanitized $(BIN)/python -m pytest --ignore tests/rdma --ignore tests/package \
+		--timeout 600 -m 'not measures_memory' $(ARGS)
+
+soak: build
+	$(BIN)/python tools/soak.py $(ARGS)
 
 bench: build $(VENV)/extra-bench
 	$(BIN)/python -m benchmarks.peers $(ARGS)

@@ -1,0 +1,116 @@
+"""A peer made of plain sockets, which can say what ferrule never would."""
+
+import contextlib
+import mmap
+import os
+import socket
+import struct
+
+from ferrule._protocol.greeting import Codec, Hello, Kind, decode_note, encode_note
+from tests.faults.kit import PATIENCE, MiB
+
+(MESSAGE, OFFER, WANT, START, DATA, LOAN, RETURN, COMMIT, WITHDRAW, CREDIT, STARVED) = range(1, 12)
+(FLUSH, FLUSHED, CLOSE, GET, PUT, REPLY, OUTCOME, EXPOSE, REVOKE, REVOKED) = range(12, 22)
+
+# Offsets in one side of the shared memory.
+SLOTS_READ, BULK_READ, JOB, SLOTS, BULK = 128, 136, 256, 4096, 4096 + 256 * 128
+SIDE = BULK + (256 << 10)
+INLINE = 120
+
+
+def frame(kind, word=0, *arguments, body=b"", length=None, parts=-1):
+    body = struct.pack(f"<{len(arguments)}Q", *arguments) + body
+    length = len(body) if length is None else length
+    return struct.pack("<IIQ", kind | (parts + 1) << 8, length, word) + body
+
+
+def dial(address):
+    return socket.create_connection((address.host, address.port), PATIENCE)
+
+
+def read_until_hang_up(sock):
+    data = b""
+    with contextlib.suppress(ConnectionResetError):
+        while more := sock.recv(65536):
+            data += more
+    return data
+
+
+class Greeter:
+    def __init__(self, sock, *, is_server=False):
+        self.sock, self.codec, self.said = sock, Codec(is_server=is_server), b""
+
+    def say(self, kind, body=b""):
+        record = self.codec.encode(kind, body)
+        self.said += record
+        self.sock.sendall(record)
+
+    def hello(self, transport=None, *, has_secret=False):
+        offered = (transport,) if transport else ()
+        self.say(Kind.HELLO, Hello(has_secret, os.urandom(16), MiB << 10, MiB, offered).encode())
+
+    def hear(self):
+        while (record := self.codec.decode()) is None:
+            data = self.sock.recv(4096)
+            if not data:
+                raise EOFError
+            self.codec.unread += data
+        return record
+
+    def greet(self, transport, secret=None):
+        """As a client, up to the server's invitation or answer."""
+        self.hello(transport, has_secret=secret is not None)
+        self.hear()
+        self.codec.agree(secret)
+        if secret is not None:
+            self.say(Kind.PROOF)
+            self.hear()
+
+    def visit(self, invitation, token=None):
+        """Returns the Unix socket, and the descriptors that came over it."""
+        local = socket.socket(socket.AF_UNIX)
+        local.settimeout(PATIENCE)
+        local.connect(b"\0ferrule-" + decode_note(invitation)[1].hex().encode())
+        local.sendall(token or self.codec.token(b"client shm")[:16])
+        return local, socket.recv_fds(local, 16, 1)[1]
+
+
+class RawClient:
+    """Greets honestly, and then writes whatever it is given."""
+
+    def __init__(self, address, transport):
+        self._open = contextlib.ExitStack()
+        greeter = Greeter(self._open.enter_context(dial(address)))
+        greeter.greet(transport)
+        self.sock, self.memory, self._slots = greeter.sock, None, 0
+        if transport == "shm":
+            self.sock, [descriptor] = greeter.visit(greeter.hear()[1])
+            self._open.enter_context(self.sock)
+            self.memory = self._open.enter_context(mmap.mmap(descriptor, 2 * SIDE))
+            os.close(descriptor)
+            greeter.say(Kind.JOINED, encode_note(2))
+
+    def write(self, data):
+        """Over shared memory, 256 slots in all."""
+        if self.memory is None:
+            return self.sock.sendall(data)
+        for start in range(0, len(data), INLINE):
+            self.fill_slot(data[start : start + INLINE])
+
+    def fill_slot(self, data, size=None):
+        slot = SLOTS + 128 * self._slots
+        self._slots += 1
+        self.memory[slot + 8 : slot + 8 + len(data)] = data
+        self.store(slot, self._slots | (len(data) if size is None else size) << 32)
+
+    def store(self, offset, value):
+        with memoryview(self.memory) as view, view.cast("Q") as words:
+            words[offset // 8] = value
+        with contextlib.suppress(OSError):
+            self.sock.send(b"!")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._open.close()

@@ -1,0 +1,157 @@
+"""Fork, multiprocessing, and exit with connections open."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import time
+
+import pytest
+
+import ferrule
+from tests.faults import kit
+from tests.faults.kit import PATIENCE, MiB, background, connect_to, error_of, payload
+from tests.faults.puppet import Puppet
+
+
+def in_child(function):
+    """Returns its exit status. It leaves as a program does, through atexit and finalizers."""
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    sys.exit(function())
+
+
+def test_child_cannot_use_or_harm_what_it_inherits(front_name, transport, peer):
+    def fork_and_meddle(my):
+        def meddle():
+            refused = [
+                error_of(my.connection.send, b"from the child"),
+                error_of(my.connection.recv, timeout=0),
+                error_of(my.listener.accept, timeout=0),
+                error_of(pending.wait, timeout=0),
+            ]
+            for call in my.connection.close, my.connection.abort, my.listener.close:
+                call()
+            kit.round_trip(*kit.pair(ferrule, transport), MiB)
+            return 0 if all("forked" in str(error) for error in refused) else 1
+
+        kit.start_bystander(my, front_name, transport)
+        pending = my.connection.irecv()
+        statuses = [in_child(meddle) for _ in range(3)]
+        my.connection.send(b"from the parent")
+        answer = pending.wait(timeout=PATIENCE)
+        kit.finish_bystander(my)
+        return statuses, answer
+
+    with connect_to(peer, kit.front_named(front_name), transport) as connection:
+        peer.start(fork_and_meddle)
+        assert connection.recv(timeout=PATIENCE) == b"from the parent"
+        connection.send(b"answer")
+        assert peer.result() == ([0, 0, 0], b"answer")
+
+
+def test_forking_in_the_middle_of_traffic_harms_none_of_it(transport, peer):
+    def fork_often(my):
+        background(kit.echo, my.connection)
+        for _ in range(30):
+            if not (pid := os.fork()):
+                os._exit(0)
+            os.waitpid(pid, 0)
+
+    with connect_to(peer, ferrule, transport) as connection:
+        forking, number = background(peer.call, fork_often), 0
+        while not forking.done() or number < len(kit.SIZES):
+            connection.send(payload(number, kit.SIZES[number % len(kit.SIZES)]))
+            assert kit.number_of(connection.recv(timeout=PATIENCE)) == number
+            number += 1
+        forking.result()
+
+
+@pytest.mark.parametrize("forks", ["once connected", "while the request waits"])
+def test_child_does_not_hide_the_death_of_its_parent(transport, forks, peer):
+    def fork():
+        if not (pid := os.fork()):
+            time.sleep(PATIENCE)
+            os._exit(0)
+        return pid
+
+    def serve(my):
+        request = my.listener.next_request(timeout=PATIENCE)
+        early = forks != "once connected" and fork()
+        my.connection = request.accept()
+        return early or fork()
+
+    address = peer.call(kit.listen_in, transport)
+    peer.start(serve)
+    connection = ferrule.connect(address, transports=[transport])
+    child = peer.result()
+    try:
+        peer.kill()
+        with pytest.raises(ferrule.PeerLost):
+            connection.recv(timeout=10)
+        peer.process.wait()
+        ferrule.listen(address).close()
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_worker_that_just_returns_delivers_and_closes(transport, method, peer):
+    def run_worker(my, address):
+        kit.start_bystander(my, "blocking", transport)
+        context = multiprocessing.get_context(method)
+        worker = context.Process(target=kit.send_and_forget, args=(address,))
+        worker.start()
+        worker.join(PATIENCE)
+        kit.finish_bystander(my)
+        return worker.exitcode
+
+    with ferrule.listen(f"{transport}://{kit.LOOPBACK}") as listener:
+        peer.start(run_worker, listener.address)
+        connection = listener.accept(timeout=PATIENCE)
+    for number in range(50):
+        assert kit.number_of(connection.recv(timeout=PATIENCE)) == number
+    assert type(error_of(connection.recv, timeout=PATIENCE)) is ferrule.Closed
+    assert peer.result() == 0
+
+
+def leave_things_open(my, front_name, address, status):
+    front = kit.front_named(front_name)
+    my.listener = front.listen(kit.LOOPBACK)
+    my.connection = front.connect(address)
+    background(my.listener.accept)
+    background(my.connection.recv)
+    my.connection.send(b"small")
+    my.connection.isend(payload(1, MiB))
+    sys.exit(status)
+
+
+def test_exit_delivers_closes_and_keeps_its_status(front_name, transport, capfd):
+    with ferrule.listen(f"{transport}://{kit.LOOPBACK}") as listener, Puppet() as peer:
+        peer.start(leave_things_open, front_name, listener.address, 7)
+        connection = listener.accept(timeout=PATIENCE)
+        assert peer.process.wait(PATIENCE) == 7
+    assert connection.recv(timeout=PATIENCE) == b"small"
+    assert connection.recv(timeout=PATIENCE) == payload(1, MiB)
+    assert type(error_of(connection.recv, timeout=PATIENCE)) is ferrule.Closed
+    assert capfd.readouterr().err == ""
+
+
+def test_exit_is_prompt_when_the_peer_takes_nothing(transport, peer):
+    def leave(my, address):
+        class Owner:
+            def __del__(self):
+                self.connection.close()
+
+        sys.owner = Owner()
+        sys.owner.connection = ferrule.connect(address)
+        sys.owner.connection.isend(bytes(MiB))
+
+    with ferrule.listen(f"{transport}://{kit.LOOPBACK}", max_buffered=0) as listener:
+        peer.start(leave, listener.address)
+        connection = listener.accept(timeout=PATIENCE)
+        peer.result()
+        started = time.monotonic()
+        assert peer.exit() == 0
+        assert time.monotonic() - started < 8  # it waits 2 s; a close would wait 10
+    assert type(error_of(connection.recv, tag=1, timeout=PATIENCE)) is ferrule.PeerLost

@@ -1,0 +1,202 @@
+"""With a secret, no stranger reaches the application, and no client trusts a false server."""
+
+import logging
+import socket
+
+import pytest
+
+import ferrule
+from ferrule._protocol.greeting import Kind, Refusal, decode_note, encode_note
+from tests.faults import kit
+from tests.faults.by_hand import Greeter, dial, read_until_hang_up
+from tests.faults.kit import LOOPBACK, PATIENCE, background, error_of
+
+SECRET = b"correct horse"
+
+
+@pytest.fixture
+def listener(front):
+    """Afterwards, the next request that it shows must be that of a rightful client."""
+    with front.listen(LOOPBACK, secret=SECRET) as listener:
+        yield listener
+        dialing = background(front.connect, listener.address, secret=SECRET, private_data=b"right")
+        with listener.accept(timeout=PATIENCE) as server, dialing.result(PATIENCE):
+            assert server.private_data == b"right"
+
+
+def refusal_heard(greeter):
+    kind, body = greeter.hear()
+    return kind is Kind.REFUSE and decode_note(body)[0] == Refusal.SECRET
+
+
+def test_same_secret_connects_whether_text_or_bytes(front, transport):
+    with front.listen(LOOPBACK, secret="clé") as listener:
+        options = {"secret": "clé".encode(), "transports": [transport]}
+        dialing = background(front.connect, listener.address, **options)
+        with listener.accept(timeout=PATIENCE) as server, dialing.result(PATIENCE) as client:
+            assert client.transport == transport
+            kit.round_trip(client, server)
+
+
+@pytest.mark.parametrize("secret", [None, b"wrong", SECRET[:-1], SECRET + b"!", SECRET + b"\0"])
+def test_wrong_or_missing_secret_never_reaches_the_application(front, listener, secret, caplog):
+    caplog.set_level(logging.DEBUG, "ferrule")
+    with pytest.raises(ferrule.AuthenticationError, match=str(listener.address)) as caught:
+        front.connect(listener.address, secret=secret, timeout=5)
+    assert "horse" not in caplog.text + str(caught.value)
+
+
+def test_client_with_a_secret_refuses_a_server_without(front):
+    with front.listen(LOOPBACK) as listener:
+        with pytest.raises(ferrule.AuthenticationError, match="no secret"):
+            front.connect(listener.address, secret=SECRET)
+        assert type(error_of(listener.next_request, timeout=0.05)) is TimeoutError
+
+
+def test_replayed_greeting_is_refused(listener):
+    with dial(listener.address) as sock:
+        recorded = Greeter(sock)
+        recorded.greet("tcp", SECRET)
+        listener.next_request(timeout=PATIENCE).reject()
+    with dial(listener.address) as sock:
+        sock.sendall(recorded.said)
+        replay = Greeter(sock)
+        assert replay.hear()[0] is Kind.HELLO
+        assert refusal_heard(replay)
+
+
+@pytest.mark.parametrize("kind", [Kind.PROOF, Kind.JOINED])
+def test_client_that_skips_its_proof_is_refused_and_shown_none(listener, kind):
+    with dial(listener.address) as sock:
+        greeter = Greeter(sock)
+        greeter.hello("tcp", has_secret=True)
+        greeter.hear()
+        greeter.say(kind)
+        assert refusal_heard(greeter)
+        assert read_until_hang_up(sock) == b""
+
+
+def false_server(front, answer, **options):
+    """Returns what a client's `connect` raises when `answer` is the server."""
+    with socket.create_server(("127.0.0.1", 0)) as door:
+        dialing = background(front.connect, door.getsockname(), secret=SECRET, **options)
+        with door.accept()[0] as sock:
+            sock.settimeout(PATIENCE)
+            greeter = Greeter(sock, is_server=True)
+            greeter.hear()
+            answer(greeter)
+            return dialing.exception(PATIENCE)
+
+
+def reflect_the_proof(greeter):
+    greeter.hello(has_secret=True)
+    greeter.say(*greeter.hear())
+
+
+def accept_without_proof(greeter):
+    greeter.hello(has_secret=True)
+    greeter.say(Kind.ACCEPT, encode_note(1))
+
+
+def deny_having_a_secret(greeter):
+    greeter.hello()
+    greeter.say(Kind.ACCEPT, encode_note(1))
+
+
+def prove_another_secret(greeter):
+    greeter.hello(has_secret=True)
+    greeter.codec.agree(b"wrong")
+    greeter.say(Kind.PROOF)
+
+
+@pytest.mark.parametrize(
+    "answer", [reflect_the_proof, accept_without_proof, deny_having_a_secret, prove_another_secret]
+)
+def test_client_refuses_a_server_that_does_not_know_the_secret(front, answer):
+    assert type(false_server(front, answer)) is ferrule.AuthenticationError
+
+
+def test_client_refuses_a_replayed_server(front):
+    recorded = []
+
+    def honest(greeter):
+        greeter.hello(has_secret=True)
+        greeter.codec.agree(SECRET)
+        greeter.say(Kind.PROOF)
+        greeter.say(Kind.ACCEPT, encode_note(1))
+        recorded.append(greeter.said)
+
+    assert false_server(front, honest, transports=["tcp"]) is None
+    error = false_server(front, lambda greeter: greeter.sock.sendall(recorded[0]))
+    assert type(error) is ferrule.AuthenticationError
+
+
+def test_changing_any_byte_of_the_greeting_keeps_the_client_from_connecting(transport):
+    def pass_on(source, target, position):
+        seen = 0
+        with source, target:
+            while data := bytearray(source.recv(4096)):
+                if 0 <= position - seen < len(data):
+                    data[position - seen] ^= 1
+                seen += len(data)
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+        return seen
+
+    def connect_through_a_relay(to_server, to_client, timeout):
+        with socket.create_server(("127.0.0.1", 0)) as door:
+            arguments = {"private_data": b"role=reader", "timeout": timeout, **options}
+            dialing = background(ferrule.connect, door.getsockname(), **arguments)
+            with door.accept()[0] as client, dial(listener.address) as server:
+                up = background(pass_on, client.dup(), server.dup(), to_server)
+                down = background(pass_on, server.dup(), client.dup(), to_client)
+            return dialing.exception(PATIENCE), dialing, up, down
+
+    def accept_all():
+        return [
+            (request.private_data, error_of(request.accept, b"welcome")) for request in listener
+        ]
+
+    options = {"secret": SECRET, "transports": [transport]}
+    with ferrule.listen(LOOPBACK, **options) as listener:
+        accepting = background(accept_all)
+        assert connect_through_a_relay(-1, -1, PATIENCE)[0] is None
+        up, down = {"tcp": (96, 129), "shm": (134, 183)}[transport]
+        changes = [(n, -1) for n in range(up)] + [(-1, n) for n in range(down)]
+        attempts = {each: background(connect_through_a_relay, *each, 1.5) for each in changes}
+        assert [each for each, call in attempts.items() if not call.result(PATIENCE)[0]] == []
+    assert {data for data, _ in accepting.result(PATIENCE)} == {b"role=reader"}
+
+
+def test_shared_memory_goes_only_to_the_client_that_proved_the_secret(listener):
+    with dial(listener.address) as first, dial(listener.address) as second:
+        greeter, other = Greeter(first), Greeter(second)
+        greeter.greet("shm", SECRET)
+        other.greet("shm", SECRET)
+        invitation = greeter.hear()[1]
+        for token in bytes(16), other.codec.token(b"client shm")[:16]:
+            local, descriptors = greeter.visit(invitation, token)
+            local.close()
+            assert descriptors == []
+        local, [memory] = greeter.visit(invitation)
+        local.close()
+        socket.close(memory)
+
+
+def test_nodes_need_the_same_secret(front):
+    with front.Node(LOOPBACK, secret=SECRET) as home, front.Node(LOOPBACK, secret=SECRET) as friend:
+        for secret in None, "wrong":
+            with front.Node(LOOPBACK, secret=secret) as stranger:
+                for caller, called in (stranger, home), (home, stranger):
+                    with pytest.raises(ferrule.AuthenticationError):
+                        caller.connect(called.address)
+        connection = friend.connect(home.address)
+        kit.round_trip(connection, home.accept(timeout=PATIENCE))
+
+
+def test_secret_that_cannot_be_honoured_raises(front):
+    for call in front.listen, front.connect:
+        with pytest.raises(ValueError, match="no room for proving a secret"):
+            call("rdma://127.0.0.1:1", secret=SECRET)
+        with pytest.raises(ValueError, match="secret is empty"):
+            call("127.0.0.1:1", secret="")

@@ -1,0 +1,18 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.faults import hosts
+from tests.faults.puppet import ROOT
+
+
+@pytest.mark.timeout(400)
+def test_half_a_minute_of_soak_accounts_for_every_message():
+    hosts.require_namespaces()
+    command = [sys.executable, ROOT / "tools/soak.py", "--seconds", "30"]
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stdout + run.stderr
+    for what in "ended by a clean close", "ended by a kill", "received and checked", "cancelled":
+        assert re.search(rf"^ *[1-9][\d,]* \w+ {what}$", run.stdout, re.MULTILINE), run.stdout

@@ -1,0 +1,140 @@
+"""One function for each parser, with inputs to start from. It raises if the parser misbehaves."""
+
+import contextlib
+
+import numpy as np
+
+from ferrule import AuthenticationError, ProtocolError, _arrays
+from ferrule._protocol import greeting, nodes, rdma_headers, sidr, ucx_frames, xrc
+from ferrule._protocol.greeting import Codec, Hello, Kind
+from tools.fuzz import sessions
+
+
+def in_pieces(data):
+    """The first byte says how the rest is cut up."""
+    size = data[0] + 1 if data else 1
+    return [data[start : start + size] for start in range(1, len(data), size)]
+
+
+def fuzz_greeting(data):
+    for secret in None, b"secret":
+        codec, agreed = Codec(is_server=True), False
+        try:
+            for piece in in_pieces(data):
+                codec.unread += piece
+                while record := codec.decode():
+                    kind, body = record
+                    assert not (agreed and secret) or kind is Kind.REFUSE, "a forged seal passed"
+                    if kind is Kind.HELLO:
+                        hello = Hello.decode(body)
+                        assert Hello.decode(hello.encode()) == hello
+                        codec.agree(secret)
+                        agreed = True
+                    else:
+                        greeting.transport_named(greeting.decode_note(body)[0])
+        except (ProtocolError, AuthenticationError) as error:
+            assert str(error).isprintable()
+
+
+def greeting_seeds():
+    codec = Codec(is_server=False)
+    hello = Hello(True, bytes(16), 1 << 30, 1 << 20, ("shm", "tcp"), b"private")
+    start = codec.encode(Kind.HELLO, hello.encode())
+    return [b"\x10" + start + codec.encode(kind, greeting.encode_note(2, b"x")) for kind in Kind]
+
+
+def fuzz_arrays(data):
+    description, _, content = data.partition(b"\n")
+    try:
+        array = _arrays.decode([bytearray(b"\x89array1" + description), bytearray(content)])
+    except ProtocolError as error:
+        assert str(error).isprintable()
+    else:
+        assert not array.dtype.hasobject
+        assert array.nbytes == len(content)
+        if array.nbytes:
+            assert len(array.tobytes()) == len(content)
+
+
+def array_seeds():
+    record = np.dtype([("a", "<i4", (2,)), (("title", "b"), [("c", "S3")])], align=True)
+    dtypes = ["<f8", ">i2", "?", "U2", "M8[ns]", "V3", record]
+    encoded = [_arrays.encode(np.zeros((2, 3), dtype, "F")) for dtype in dtypes]
+    return [description[7:] + b"\n" + bytes(content) for description, content in encoded]
+
+
+FIELDS = xrc.Fields(False, 1, 0, 5, 9)
+HEADERS = [
+    rdma_headers.LibfabricHeader(),
+    rdma_headers.UcxHeader(),
+    rdma_headers.FerruleHeader(1 << 30, 1 << 20),
+    sidr.RequestHeader(),
+    sidr.MessageHeader(),
+    xrc.XrcHeader(FIELDS),
+    xrc.XrcHeader(),
+]
+
+
+def fuzz_private_data(data):
+    for header in HEADERS:
+        assert isinstance(header.refusal(data, "peer"), OSError)
+        with contextlib.suppress(ProtocolError, ConnectionError):
+            assert header.unpack(data, "peer") in data
+    for kind in sidr.Message, sidr.Receipt, xrc.Fields:
+        with contextlib.suppress(ProtocolError):
+            assert data.startswith(kind.unpack(data, "peer").pack())
+    with contextlib.suppress(ProtocolError):
+        assert nodes.Note.parse(data).pack() == data
+    nodes.parse_hello(data)
+
+
+def private_data_seeds():
+    packed = [pack(b"data") for header in HEADERS for pack in (header.pack, header.pack_reject)]
+    message = sidr.Message(1, b"data", bytes(8), 5, 3, 60)
+    return [*packed, message.pack(), sidr.Receipt.BUSY.pack(), nodes.pack_hello(bytes(16))]
+
+
+def ucx_frames_of(pieces):
+    parser, frames = ucx_frames.Parser(expect_magic=True), []
+    with contextlib.suppress(ProtocolError):
+        for piece in pieces:
+            parser.feed(piece)
+            while (frame := parser.next_frame()) is not None:
+                frames.append(frame)
+    return frames
+
+
+def fuzz_ucx(data):
+    frames = ucx_frames_of(in_pieces(data))
+    assert frames == ucx_frames_of([data[1:]])
+    assert frames == ucx_frames_of(map(ucx_frames.pack, frames))
+    for frame in frames:
+        if isinstance(frame, ucx_frames.Request):
+            assert str(frame.sender).endswith(f":{frame.sender.port}")
+    with contextlib.suppress(ValueError):
+        ucx_frames.parse_endpoint(data[10:], data[:10])
+
+
+def ucx_seeds():
+    address = ucx_frames.Sockaddr.of("::1", 7)
+    frames = [
+        ucx_frames.Magic(),
+        ucx_frames.Request(address, 1),
+        *ucx_frames.Signal,
+        ucx_frames.Message(3, b"data"),
+        ucx_frames.Flush(1),
+        ucx_frames.Flushed(1),
+        ucx_frames.Keepalive(),
+    ]
+    endpoint = ucx_frames.pack_endpoint(address, 1) + ucx_frames.pack_device(address, None)
+    return [b"\x07" + b"".join(map(ucx_frames.pack, frames)), endpoint]
+
+
+TARGETS = {
+    "greeting": (fuzz_greeting, greeting_seeds),
+    "frames": (sessions.fuzz_frames, sessions.frame_seeds),
+    "ring": (sessions.fuzz_ring, sessions.ring_seeds),
+    "arrays": (fuzz_arrays, array_seeds),
+    "private-data": (fuzz_private_data, private_data_seeds),
+    "ucx": (fuzz_ucx, ucx_seeds),
+}
