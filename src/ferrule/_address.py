@@ -84,6 +84,13 @@ def parse_source(value: AddressLike | None) -> Address | None:
     return None if value is None else parse_address(value)
 
 
+def for_rdma(address: Address) -> Address:
+    """Without its scheme, for the modules that have no other transport."""
+    if address.scheme not in (None, "rdma"):
+        raise ValueError(f"address {str(address)!r} is not for RDMA; write host:port")
+    return Address(address.host, address.port)
+
+
 def _split(value: str) -> tuple[str | None, str, int]:
     scheme, marked, rest = value.strip().rpartition("://")
     host, colon, port = rest.removesuffix("/").rpartition(":")

@@ -109,25 +109,36 @@ def _describe(dtype: "np.dtype[Any]") -> Any:
 
 
 def _rebuild(description: Any) -> "np.dtype[Any]":
-    """NumPy would also parse objects, and more, so it sees only what `_describe` can give."""
+    """NumPy would also parse objects, and more, so it sees only what `_describe` can give.
+
+    Its own sums of sizes and offsets can overflow, so they are done again here.
+    """
     import numpy as np
 
     spec: Any
     if isinstance(description, list):
         base, shape = description
         spec = _rebuild(base), _shape(shape)
+        size = spec[0].itemsize * math.prod(shape)
     elif isinstance(description, dict):
         spec = {key: description[key] for key in ("names", "offsets", "titles", "itemsize")}
         spec["formats"] = [_rebuild(item) for item in description["formats"]]
+        size = spec["itemsize"]
+        for field, offset in zip(spec["formats"], _sizes(spec["offsets"]), strict=True):
+            if offset + field.itemsize > size:
+                raise ValueError("a field lies outside its item")
         if description["aligned"]:
             # After fields have been picked, NumPy keeps this flag on layouts that belie it.
             with contextlib.suppress(ValueError):
                 spec = np.dtype(spec, align=True)
     elif _is_simple(description):
         spec = description
+        size = {"U": 4}.get(spec[1], 1) * int(spec[2:].partition("[")[0])
     else:
         raise ValueError("its dtype is not one of NumPy's plain ones")
     dtype: np.dtype[Any] = np.dtype(spec)
+    if dtype.itemsize != size:
+        raise ValueError("its items are too large")
     return dtype
 
 
@@ -136,6 +147,12 @@ def _is_simple(text: str) -> bool:
 
 
 def _shape(sizes: Any) -> tuple[int, ...]:
-    if len(sizes) > 64 or not all(type(size) is int and 0 <= size < 2**63 for size in sizes):
-        raise ValueError("its shape is not a short list of sizes")
-    return tuple(sizes)
+    if len(sizes) > 64:
+        raise ValueError("it has too many dimensions")
+    return _sizes(sizes)
+
+
+def _sizes(values: Any) -> tuple[int, ...]:
+    if not all(type(value) is int and 0 <= value < 2**63 for value in values):
+        raise ValueError("its shape or its offsets are not sizes")
+    return tuple(values)

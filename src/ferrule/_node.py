@@ -1,5 +1,6 @@
 """Peers with no fixed role."""
 
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Unpack
@@ -7,11 +8,13 @@ from typing import Unpack
 from ferrule._address import Address, AddressLike
 from ferrule._engine.channel import Channel
 from ferrule._engine.peering import Peering, start_node
-from ferrule._engine.waiting import check_timeout, finish
+from ferrule._engine.waiting import check_timeout, finish, perform
 from ferrule._fronts.blocking import Connection
 from ferrule._fronts.closing import Closing
 from ferrule._options import BACKLOG, CLOSE_TIMEOUT, CONNECT_TIMEOUT, OptionArguments
 from ferrule._runtime.tasks import Task
+
+_connection_of: Callable[[object], Connection] = operator.attrgetter("connection")
 
 
 class NodeBase:
@@ -67,18 +70,14 @@ class Node(NodeBase, Closing):
         Raises as `ferrule.connect` does, and ProtocolError if what listens there is not a node.
         A connection that was made just as this call timed out is returned by `accept`.
         """
-        check_timeout(timeout)
-        connection: Connection = finish(self._peering.connect(address), timeout).connection
-        return connection
+        return perform[self._peering.connect, (address,), timeout, _connection_of]
 
     def accept(self, *, timeout: float | None = None) -> Connection:
         """The next connection that a peer dialed and that `connect` has not returned.
 
         Raises Closed once the node is closed. A timeout loses nothing.
         """
-        check_timeout(timeout)
-        connection: Connection = finish(self._peering.accept(), timeout).connection
-        return connection
+        return perform[self._peering.accept, (), timeout, _connection_of]
 
     def close(self, *, timeout: float | None = CLOSE_TIMEOUT) -> None:
         """Stops listening, and closes each connection as its own `close` would. May be repeated."""

@@ -184,6 +184,10 @@ BAD_DESCRIPTIONS = [
     structure(offsets=[4]),
     structure(offsets=[-8]),
     structure(itemsize=1 << 70),
+    # Each of these wraps around in NumPy's own arithmetic.
+    structure(offsets=[2**31 - 4]),
+    structure(formats=[["<i8", [2**29 + 1]]]),
+    described(dtype=f"<U{2**30 + 2}"),
     *(b"", b"[]", b"{}", b"\xff\x1b", b"[" * 50_000),
 ]
 

@@ -97,6 +97,14 @@ class RawClient:
         for start in range(0, len(data), INLINE):
             self.fill_slot(data[start : start + INLINE])
 
+    def wait_for(self, data):
+        """Over TCP."""
+        heard = b""
+        while data not in heard:
+            more = self.sock.recv(4096)
+            assert more, "it hung up"
+            heard += more
+
     def fill_slot(self, data, size=None):
         slot = SLOTS + 128 * self._slots
         self._slots += 1

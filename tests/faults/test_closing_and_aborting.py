@@ -5,6 +5,7 @@ import time
 import pytest
 
 import ferrule
+from tests.faults import by_hand as raw
 from tests.faults import kit
 from tests.faults.kit import PATIENCE, SIZES, KiB, MiB, background, connect_to, error_of, payload
 from tests.faults.puppet import Puppet
@@ -74,6 +75,7 @@ def end_at(connection, moment, verb):
 
 
 def test_both_close_at_once_and_all_that_was_sent_arrives(front, transport, lasting_peer):
+    delivered = 0
     for delay in 0, 0.002, 0.01:
         connection = connect_to(lasting_peer, front, transport)
         moment = time.monotonic() + delay
@@ -84,6 +86,9 @@ def test_both_close_at_once_and_all_that_was_sent_arrives(front, transport, last
         assert ending is their_ending is ferrule.Closed
         assert set(sent) <= set(their_got)
         assert set(their_sent) <= set(got)
+        assert (got, their_got) == (sorted(got), sorted(their_got))
+        delivered += len(sent) + len(their_sent)
+    assert delivered >= 3 * len(SIZES)  # whoever closes first has sent everything
 
 
 @pytest.mark.parametrize("their_verb", ["close", "abort"])
@@ -124,6 +129,53 @@ def test_close_that_times_out_aborts_and_says_so(front, transport, lasting_peer)
     assert type(error_of(send.wait, timeout=0)) is ferrule.Closed
     lasting_peer.call(lambda my: kit.eventually(lambda: my.connection.closed))
     assert lasting_peer.call(lambda my: read_to_the_end(my.connection)) == ([], ferrule.PeerLost)
+
+
+def test_close_fails_if_the_peer_dies_before_it_has_everything(front):
+    with front.listen(kit.LOOPBACK) as listener, raw.RawClient(listener.address, "tcp") as deaf:
+        connection = listener.accept(timeout=PATIENCE)
+        for _ in range(12):  # more than its socket holds, and less than ours does
+            connection.send(bytes(60_000), timeout=PATIENCE)
+        closing = background(connection.close, timeout=None)
+        kit.eventually(lambda: connection.closed)
+        deaf.sock.close()
+        assert type(closing.exception(PATIENCE)) is ferrule.PeerLost
+
+
+def test_flush_fails_with_the_send_that_it_waits_for(front):
+    with front.listen(kit.LOOPBACK) as listener, raw.RawClient(listener.address, "tcp") as closer:
+        connection = listener.accept(timeout=PATIENCE)
+        send, flushing = connection.isend(bytes(2 * MiB)), background(connection.flush)
+        time.sleep(0.05)
+        closer.write(raw.frame(raw.CLOSE))
+        assert type(flushing.exception(5)) is type(error_of(send.wait)) is ferrule.Closed
+
+
+def test_gets_from_a_closing_peer_hold_up_neither_side(front, transport):
+    client, server = kit.pair(front, transport, max_buffered=MiB)
+    key = server.expose(bytes(8)).key
+    server.isend(payload(1, 2 * MiB))
+    closing = background(server.close, timeout=PATIENCE)
+    kit.eventually(lambda: server.closed)
+    gets = [client.iget(key, bytearray(8)) for _ in range(300)]
+    assert {type(error_of(get.wait, timeout=5)) for get in gets} == {ferrule.Closed}
+    assert read_to_the_end(client) == ([1], ferrule.Closed)
+    closing.result(PATIENCE)
+
+
+def test_loss_is_prompt_with_a_long_queue_around_an_unfinished_message():
+    def attempt():
+        client, server = kit.pair(ferrule, "tcp")
+        for number in range(50_001):
+            client.isend(bytes(70 * MiB) if number == 25_000 else b"x")
+        client.send(b"", tag=2)
+        server.recv(tag=2, timeout=PATIENCE)
+        start = time.monotonic()
+        client.abort()
+        assert type(error_of(server.recv, tag=1)) is ferrule.PeerLost
+        return time.monotonic() - start
+
+    kit.quickest(attempt, 0.1)
 
 
 def test_stopped_peer_gets_everything_after_the_closer_has_died(transport, peer):

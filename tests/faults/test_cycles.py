@@ -106,11 +106,14 @@ def run_cycles(my, way):
             await way(listener)
 
     with ferrule.listen(kit.LOOPBACK) as listener, asyncio.Runner() as runner:
+        bystanders = [kit.pair(ferrule, transport) for transport in kit.TRANSPORTS]
         runner.run(run(500))
         time.sleep(0.1)
         before = kit.footprint()
         runner.run(run(CYCLES))
         kit.eventually(lambda: kit.descriptors() <= before["descriptors"], "descriptors leaked")
+        for ends in bystanders:
+            kit.round_trip(*ends)
         return before, kit.footprint()
 
 

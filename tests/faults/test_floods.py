@@ -46,6 +46,7 @@ def take_all(my, count, tags):
 )
 def test_memory_stays_within_max_buffered(front_name, transport, size, tags, peer, lasting_peer):
     address = peer.call(kit.listen_in, transport, {"max_buffered": MAX_BUFFERED})
+    peer.call(kit.start_bystander, "blocking", transport)
     before = peer.call(lambda my: kit.footprint()["memory"])
     peer.start(kit.accept_in)
     count, errors, senders_growth = lasting_peer.call(flood, front_name, address, size, tags)
@@ -56,6 +57,7 @@ def test_memory_stays_within_max_buffered(front_name, transport, size, tags, pee
     assert kit.status("RssAnon", peer.pid) - before < MAX_BUFFERED + SLACK
     assert peer.call(lambda my: my.connection.stats()["bytes_buffered"]) <= MAX_BUFFERED
     assert peer.call(take_all, count, tags) == ({size} if count else set())
+    peer.call(kit.finish_bystander)
 
 
 def test_sends_that_wait_cost_their_receiver_next_to_nothing(front, transport, peer):

@@ -1,180 +1,35 @@
 """Timeouts, cancellation and Ctrl-C at random moments, at every message size."""
 
+import _thread
 import asyncio
 import contextlib
+import logging
 import os
 import random
 import signal
+import socket
 import time
 
 import pytest
 
 import ferrule
 from ferrule import aio
+from tests.faults import by_hand as raw
 from tests.faults import kit
+from tests.faults.interrupting import (
+    WAYS,
+    Buffers,
+    assert_nothing_is_lost,
+    by_ctrl_c,
+    by_task_cancel,
+    suit,
+)
 from tests.faults.kit import PATIENCE, SIZES, KiB, MiB, background, connect_to, error_of, payload
-
-END = b"end"
-
-
-class Buffers:
-    """Overwrites each buffer that is given back, and later checks that nothing else did."""
-
-    def __init__(self):
-        self._given_back = []
-
-    def give_back(self, buffer):
-        buffer[:] = b"\xee" * len(buffer)
-        self._given_back.append(buffer)
-        if len(self._given_back) > 4:
-            self._check(self._given_back.pop(0))
-
-    def check(self):
-        for buffer in self._given_back:
-            self._check(buffer)
-
-    def _check(self, buffer):
-        assert buffer == b"\xee" * len(buffer), "a buffer was written after it was given back"
-        buffer.clear()  # raises if ferrule still holds it
-
-
-def moment(rng):
-    return rng.choice([0, 1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.1]) * rng.uniform(0.1, 3)
-
-
-def by_timeout(rng, call, *args):
-    """Each way of interrupting returns the call's result in a list, or an empty list."""
-    try:
-        return [call(*args, timeout=moment(rng))]
-    except TimeoutError:
-        return []
-
-
-def by_operation_cancel(rng, call, *args):
-    name = {"send_parts": "send", "recv_parts": "recv"}.get(call.__name__, call.__name__)
-    args = [args[0][0].obj] if call.__name__ == "send_parts" else args
-    operation = getattr(call.__self__, f"i{name}")(*args)
-    error_of(operation.wait, timeout=moment(rng))
-    return [] if operation.cancel() else [operation.wait(timeout=0)]
-
-
-def by_ctrl_c(rng, call, *args):
-    """A timer stands in for the key, since it can strike within microseconds."""
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    result = []
-    try:
-        try:
-            signal.setitimer(signal.ITIMER_REAL, moment(rng) + 2e-6)
-            # With `*args`, Python would look for signals as the call returns, and drop its value.
-            result = [call(args[0]) if args else call()]
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-    except KeyboardInterrupt:
-        pass
-    return result
-
-
-def by_task_cancel(rng, call, *args):
-    async def run():
-        task = asyncio.ensure_future(call(*args))
-        asyncio.get_running_loop().call_later(moment(rng), task.cancel)
-        await asyncio.wait([task])
-        return [] if task.cancelled() else [task.result()]
-
-    return asyncio.get_event_loop().run_until_complete(run())
-
-
-def by_async_timeout(rng, call, *args):
-    with contextlib.suppress(TimeoutError):
-        return [asyncio.get_event_loop().run_until_complete(call(*args, timeout=moment(rng)))]
-    return []
-
-
-# Whether a send that was interrupted is sure not to arrive.
-WAYS = {
-    by_timeout: True,
-    by_operation_cancel: True,
-    by_ctrl_c: False,
-    by_task_cancel: False,
-    by_async_timeout: True,
-}
-
-
-def suit(connection, way):
-    if way not in (by_task_cancel, by_async_timeout):
-        return connection
-    asyncio.set_event_loop(asyncio.new_event_loop())
-    twin = aio.Connection(connection._channel)
-    twin.original = connection
-    return twin
-
-
-def send_all(my, way):
-    rng, buffers, sent, stopped = random.Random(1), Buffers(), [], []
-    connection = my.twin = suit(my.connection, way)
-    due = list(SIZES) * 6
-    rng.shuffle(due)
-    while due or len(stopped) < 10:
-        number = len(sent) + len(stopped)
-        buffer = bytearray(payload(number, due[-1] if due else MiB))
-        if rng.random() < 0.6:
-            done = way(rng, connection.send, buffer)
-        else:
-            with memoryview(buffer) as view, view[:5] as head, view[5:] as rest:
-                done = way(rng, connection.send_parts, [head, rest])
-        (sent if done else stopped).append(number)
-        buffers.give_back(buffer)
-        if done and due:
-            due.pop()
-    my.connection.send(END)
-    my.connection.flush()
-    buffers.check()
-    return sent, stopped
-
-
-def receive_all(my, way):
-    rng, buffers, numbers, stopped = random.Random(2), Buffers(), [], 0
-    connection = my.twin = suit(my.connection, way)
-    size = 0
-    while True:
-        if rng.random() < 0.7:
-            buffer, got = bytearray(size), []
-            try:
-                got = [buffer[:size] for size in way(rng, connection.recv_into, buffer)]
-            except ferrule.BufferTooSmall as error:
-                size = error.size
-                stopped -= 1
-            buffers.give_back(buffer)
-        else:
-            got = way(rng, rng.choice([connection.recv, connection.recv_parts]))
-            got = [b"".join(each) if isinstance(each, list) else each for each in got]
-        if got == [END]:
-            buffers.check()
-            return numbers, stopped
-        numbers += map(kit.number_of, got)
-        stopped += not got
-        size = 4 * KiB if got else size
-
-
-def connect(my, address, options):
-    my.connection = ferrule.connect(address, **options)
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_no_message_is_lost_repeated_torn_or_reordered(transport, way, lasting_peer, peer):
-    options = {"max_buffered": 512 * KiB}
-    address = peer.call(kit.listen_in, transport, options)
-    peer.start(kit.accept_in)
-    lasting_peer.call(connect, address, options)
-    peer.result()
-    peer.call(kit.start_bystander, "blocking", transport)
-    peer.start(receive_all, way)
-    sent, stopped = lasting_peer.call(send_all, way)
-    received, stopped_receives = peer.result()
-    peer.call(kit.finish_bystander)
-    assert received == sorted(set(received))
-    assert set(sent) <= set(received) <= set(sent if WAYS[way] else sent + stopped)
-    assert stopped_receives > 0
+    assert_nothing_is_lost(way, peer, lasting_peer, transport, SIZES * 6)
 
 
 def test_buffer_of_a_get_or_put_is_let_go_at_ctrl_c(transport, peer):
@@ -302,3 +157,48 @@ def test_receive_cancelled_while_the_sender_is_stopped_is_never_written_again(tr
             assert kit.number_of(connection.recv(timeout=PATIENCE)) == 1
         peer.result()
         buffers.check()
+
+
+@pytest.mark.parametrize("ending", [raw.frame(99, length=60_000) + bytes(50_000), b""], ids=len)
+def test_ctrl_c_that_comes_with_a_failure_does_not_split_it(peer, ending):
+    def wait_through_both(my):
+        def strike():
+            time.sleep(0.22)
+            _thread.interrupt_main()  # unlike a signal, it stays pending until the sleep ends
+            liar.write(ending)
+            liar.sock.shutdown(socket.SHUT_WR)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        logging.getLogger("ferrule").setLevel(logging.DEBUG)
+        with (
+            ferrule.listen(kit.LOOPBACK) as listener,
+            raw.RawClient(listener.address, "tcp") as liar,
+        ):
+            connection = listener.accept(timeout=PATIENCE)
+            other, striking = connection.irecv(tag=1), background(strike)
+            with contextlib.suppress(KeyboardInterrupt):
+                error_of(connection.recv)
+                time.sleep(PATIENCE)
+            striking.exception(PATIENCE)
+            return {type(error_of(call, timeout=5)) for call in (other.wait, connection.recv)}
+
+    assert peer.call(wait_through_both) == {ferrule.ProtocolError if ending else ferrule.PeerLost}
+
+
+@pytest.mark.parametrize("then", ["send", "abort"])
+def test_what_a_withdrawn_buffer_holds_next_is_not_left_with_the_receiver(peer, then):
+    def post(my):
+        my.buffer = bytearray(MiB)
+        my.receive = my.connection.irecv_into(my.buffer)
+
+    connection, buffer = connect_to(peer, ferrule, "shm"), bytearray(MiB)
+    peer.call(post)
+    peer.stop()
+    assert type(error_of(connection.send, buffer, timeout=0.05)) is TimeoutError
+    buffer[:] = b"x" * MiB
+    connection.abort() if then == "abort" else connection.send(b"ok")
+    peer.resume()
+    peer.call(lambda my: error_of(my.receive.wait, timeout=PATIENCE))
+    assert peer.call(lambda my: bytes(my.buffer).strip(b"\0")) == (
+        b"" if then == "abort" else b"ok"
+    )

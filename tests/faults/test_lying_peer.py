@@ -49,6 +49,7 @@ LIES = {
     "answer to no flush": (frame(raw.FLUSHED, 1), "flush"),
     "reply to no get": (frame(raw.REPLY, 1, 1), "get that was not made"),
     "outcome of nothing": (frame(raw.OUTCOME, 1, 0), "not waiting"),
+    "transfer in a transfer": (BEGUN + frame(raw.PUT, 2, 0, 0, 0, 8), "middle of another"),
     "endless put": (frame(raw.PUT, 1, 0, 0, 0, ALL_ONES), "put of"),
 }
 
@@ -101,13 +102,31 @@ def test_size_of_a_wanted_message_takes_no_memory_until_its_bytes_come(peer):
         before = kit.status("VmHWM", peer.pid)
         peer.call(lambda my: setattr(my, "receive", my.connection.irecv()))
         liar.write(frame(raw.OFFER, 0, 1, 1 << 30) + frame(raw.FLUSH, 1))
-        heard = b""
-        while frame(raw.WANT, 1) not in heard:
-            heard += liar.sock.recv(4096)
+        liar.wait_for(frame(raw.WANT, 1))
         liar.write(frame(raw.START, 1, 0) + frame(raw.DATA, body=b"x") + frame(raw.COMMIT))
         error = peer.call(lambda my: error_of(my.receive.wait, timeout=PATIENCE))
     assert "bytes early" in str(error)
     assert kit.status("VmHWM", peer.pid) - before < 16 * MiB
+
+
+def test_table_of_parts_takes_no_memory_until_their_bytes_come(peer):
+    count = 32768
+    with RawClient(peer.call(kit.listen_in, "tcp"), "tcp") as liar:
+        peer.call(kit.accept_in)
+        before = kit.status("VmHWM", peer.pid)
+        peer.start(lambda my: error_of(my.connection.recv_parts, timeout=PATIENCE))
+        liar.write(frame(raw.OFFER, 0, 1, count * 4096, parts=count))
+        liar.wait_for(frame(raw.WANT, 1))
+        table = frame(raw.DATA, body=struct.pack("<Q", 4096) * count + b"x")
+        liar.write(frame(raw.START, 1, 0) + table + frame(raw.COMMIT))
+        assert "bytes early" in str(peer.result())
+    assert kit.status("VmHWM", peer.pid) - before < 16 * MiB
+
+
+def test_message_after_a_close_is_never_delivered(front, transport):
+    with connected(front, transport) as (liar, connection):
+        liar.write(frame(raw.CLOSE) + frame(raw.MESSAGE, body=b"late"))
+        assert type(error_of(connection.recv)) in (ferrule.Closed, ferrule.ProtocolError)
 
 
 def test_peer_that_asks_and_never_reads_the_answers_is_cut_off(front):

@@ -57,7 +57,7 @@ def members(kind):
             if inspect.isfunction(constructor := vars(base).get("__init__")):
                 found |= dict.fromkeys(attributes_set_by(constructor), "")
             for name, value in vars(base).items():
-                is_method = inspect.isfunction(value) and name not in PROTOCOLS
+                is_method = callable(value) and name not in PROTOCOLS
                 found[name] = signature(value) if is_method else ""
     return {name: text for name, text in found.items() if name[0] != "_" or name in PROTOCOLS}
 

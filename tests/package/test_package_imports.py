@@ -13,12 +13,12 @@ import ferrule
 PACKAGE = Path(ferrule.__file__).parent
 # Each may import its own line and those above it. Whatever is not listed comes last.
 LAYERS = [
-    {"_address", "_errors", "_options"},
+    {"_address", "_arrays", "_errors", "_options"},
     {"_protocol"},
     {"_runtime"},
     {"_transports"},
     {"_engine"},
-    {"_arrays", "_fronts"},
+    {"_fronts"},
 ]
 TRANSPORTS = {"rdma", "shm", "tcp"}
 

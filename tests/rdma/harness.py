@@ -48,7 +48,10 @@ def prepare(scratch):
     shutil.copy(uct.build("uct_cm_peer"), scratch / "uct_cm_peer")
     source = ROOT / "tests/peers/fabric_peer.c"
     command = ["cc", "-Wall", "-Wextra", source, "-o", scratch / "fabric_peer", "-lfabric"]
+    if prefix := os.environ.get("FERRULE_LIBFABRIC_PREFIX"):  # of another installation
+        command += [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib"]
     subprocess.run(command, check=True)
+    (scratch / "fi_pingpong").symlink_to(f"{prefix or '/usr'}/bin/fi_pingpong")
 
 
 def start(provider, arguments, scratch, **popen_options):

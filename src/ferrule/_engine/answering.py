@@ -77,13 +77,12 @@ class _Server(Dialogue):
             return self._pass(name, "the listener's address or transports leave it out")
         if name == "tcp":
             return True
-        upgrade = upgrade_to(name)
         self.step = f"setting up {name}"
-        meeting = self.meeting(name)
         try:
-            if obstacle := upgrade.obstacle(meeting.options):
+            upgrade = upgrade_to(name)  # importing it takes a descriptor
+            if obstacle := upgrade.obstacle(self.options):
                 return self._pass(name, obstacle)
-            invitation = await upgrade.invite(meeting)
+            invitation = await upgrade.invite(self.meeting(name))
         except OSError as error:
             return self._pass(name, reason_of(error))
         try:
@@ -220,16 +219,16 @@ class TcpDoor(Door[C], Generic[C]):
         self._short_of_descriptors = True
 
     def _expire(self) -> None:
-        limit = self._options.handshake_timeout
+        if_silent = self._options.handshake_timeout
         crowded = len(self._greetings) + len(self.requests.items) >= self.backlog
         if self._short_of_descriptors or (crowded and self._acceptor.has_callers()):
-            limit = min(limit, _PATIENCE_WHEN_CROWDED)
+            if_silent = min(if_silent, _PATIENCE_WHEN_CROWDED)
         self._short_of_descriptors = False
         now = time.monotonic()
         for job, (since, server) in list(self._greetings.items()):
             # Those that have said hello are not a silent crowd, so they get their full time.
-            silent = server.step == _Server.step
-            if now - since >= (limit if silent else self._options.handshake_timeout):
+            limit = if_silent if server.step == _Server.step else self._options.handshake_timeout
+            if now - since >= limit:
                 log.info("%s: timed out after %.2g s %s", server.peer_address, limit, server.step)
                 del self._greetings[job]
                 job.cancel()

@@ -191,6 +191,8 @@ cdef class Channel(Verbs):
         """The deadlines of a channel, which the steward looks at a few times a second."""
         if now < self.next_check and self.refusal is None:
             return 0
+        if self.lockers:  # who may be calling off a copy, which would hold up the service thread
+            return 0
         self.enter()
         try:
             if self.over:

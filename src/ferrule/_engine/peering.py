@@ -10,7 +10,7 @@ from typing import Any
 from ferrule._address import Address, AddressLike, parse_address, parse_destination
 from ferrule._engine import opening
 from ferrule._engine.channel import Channel
-from ferrule._errors import Closed, ProtocolError
+from ferrule._errors import Closed, ProtocolError, blamed
 from ferrule._options import OptionArguments, Options, check_count, parse_options
 from ferrule._protocol import nodes
 from ferrule._protocol.nodes import Candidate, Note, Peer, Referee
@@ -85,7 +85,7 @@ class Peering:
         given: Any = self._options._asdict()
         options = parse_options(target, given)
         task = Task(self.reactor, f"connecting to {target}", undo=self._give_back)
-        self.reactor.call_soon(self._connect, task, target, options)
+        task.launch(self._connect, task, target, options)
         return task
 
     def accept(self) -> Task[Member]:
@@ -241,7 +241,7 @@ class Peering:
                     self._referee.heard(member, Note.parse(bytes(note)))
                 except ProtocolError as error:
                     channel.abort()
-                    raise ProtocolError(f"{member.name} broke the protocol: {error}") from None
+                    raise blamed(member.name, error) from None
         finally:
             self._undecided.discard(member)
             if member.undecided:

@@ -83,9 +83,9 @@ cdef class Steward(Poller):
         self.reactor.resources.discard(channel)
         level = logging.WARNING if isinstance(error, ProtocolError) else logging.DEBUG
         state = "closed" if isinstance(error, Closed) else "failed"
-        # Logging runs Python code, so not here; and waking the service thread is not free.
+        # Logging or str() would run Python code; and waking the service thread is not free.
         if level >= self.log_level():
-            self.call_soon(self.log.log, level, "%s: %s: %s", channel.peer, state, str(error))
+            self.call_soon(self.log.log, level, "%s: %s: %s", channel.peer, state, error.args[0])
         return 0
 
     def log_level(self):
@@ -110,7 +110,7 @@ cdef class Steward(Poller):
         unistd.read(self.ticker, &expirations, sizeof(expirations))
         self.hot = []
         for channel in channels:
-            if channel.attended and not channel.over:
+            if (channel.attended or channel.lockers) and not channel.over:
                 channel.attended = False
                 self.hot.append(channel)
                 continue

@@ -18,7 +18,9 @@ _Start: TypeAlias = Callable[..., Operation[Any]]
 
 class Performer:
     @overload
-    def __getitem__(self, steps: tuple[_Start, tuple[Any, ...], float | None, None]) -> None: ...
+    def __getitem__(
+        self, steps: tuple[Callable[..., Operation[_T]], tuple[Any, ...], float | None, None]
+    ) -> _T: ...
     @overload
     def __getitem__(
         self, steps: tuple[_Start, tuple[Any, ...], float | None, Callable[[Any], _T]]

@@ -150,22 +150,22 @@ class Connection(ConnectionBase):
     ) -> None:
         """Fills `into` from the peer's region. `AccessDenied` leaves the connection usable."""
         check_timeout(timeout)
-        await finish(self._start_access(key, into, offset, False), timeout)
+        await finish(self._channel.access_memory(key, into, offset, False), timeout)
 
     async def put(
         self, key: bytes, data: Buffer, *, offset: int = 0, timeout: float | None = None
     ) -> None:
         """Writes to the peer's region. After a timeout, what that range holds is undefined."""
         check_timeout(timeout)
-        await finish(self._start_access(key, data, offset, True), timeout)
+        await finish(self._channel.access_memory(key, data, offset, True), timeout)
 
     def iget(self, key: bytes, into: Buffer, *, offset: int = 0) -> Operation[None]:
         """Starts a `get`. Gets and puts that are under way together have no order."""
-        return Operation(self._start_access(key, into, offset, False), self)
+        return Operation(self._channel.access_memory(key, into, offset, False), self)
 
     def iput(self, key: bytes, data: Buffer, *, offset: int = 0) -> Operation[None]:
         """Starts a `put`."""
-        return Operation(self._start_access(key, data, offset, True), self)
+        return Operation(self._channel.access_memory(key, data, offset, True), self)
 
     async def flush(self, *, timeout: float | None = None) -> None:
         """Waits until the peer's side holds every message that was sent before."""

@@ -36,7 +36,6 @@ from ferrule._options import (
     CONNECT_TIMEOUT,
     Buffer,
     OptionArguments,
-    check_count,
 )
 
 if TYPE_CHECKING:
@@ -148,23 +147,21 @@ class Connection(ConnectionBase, Sender):
         self, key: bytes, into: Buffer, *, offset: int = 0, timeout: float | None = None
     ) -> None:
         """Fills `into` from the peer's region. `AccessDenied` leaves the connection usable."""
-        arguments = key, into, check_count("offset", offset, 0), False
-        perform[self._channel.access_memory, arguments, timeout, None]
+        perform[self._channel.access_memory, (key, into, offset, False), timeout, None]
 
     def put(
         self, key: bytes, data: Buffer, *, offset: int = 0, timeout: float | None = None
     ) -> None:
         """Writes to the peer's region. After a timeout, what that range holds is undefined."""
-        arguments = key, data, check_count("offset", offset, 0), True
-        perform[self._channel.access_memory, arguments, timeout, None]
+        perform[self._channel.access_memory, (key, data, offset, True), timeout, None]
 
     def iget(self, key: bytes, into: Buffer, *, offset: int = 0) -> Operation[None]:
         """Starts a `get`. Gets and puts that are under way together have no order."""
-        return Operation(self._start_access(key, into, offset, False), self)
+        return Operation(self._channel.access_memory(key, into, offset, False), self)
 
     def iput(self, key: bytes, data: Buffer, *, offset: int = 0) -> Operation[None]:
         """Starts a `put`."""
-        return Operation(self._start_access(key, data, offset, True), self)
+        return Operation(self._channel.access_memory(key, data, offset, True), self)
 
     def flush(self, *, timeout: float | None = None) -> None:
         """Waits until the peer's side holds every message that was sent before."""

@@ -10,9 +10,9 @@ from ferrule._address import Address
 from ferrule._engine.channel import Channel, must_not_wait
 from ferrule._engine.ports import Port
 from ferrule._errors import Error
-from ferrule._options import Buffer, check_count, check_private_data
+from ferrule._options import Buffer, check_private_data
 from ferrule._protocol.operation import Operation, finished
-from ferrule._protocol.regions import Exposure
+from ferrule._protocol.regions import KEY_SIZE, Exposure
 from ferrule._runtime.listening import Caller, Door
 from ferrule._runtime.tasks import Task
 
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 C = TypeVar("C")  # the connection that the application gets
-_KEY_SIZE = 16
 # How long a region waits for an RDMA peer to end its reads, before cutting them off.
 REVOKE_TIMEOUT = 2.0
 
@@ -174,10 +173,7 @@ class ConnectionBase:
         return self._channel.probe(None if isinstance(tag, AnyTag) else operator.index(tag))
 
     def _expose(self, buffer: Buffer, writable: bool) -> Exposure:
-        return self._channel.expose(buffer, writable, os.urandom(_KEY_SIZE))
-
-    def _start_access(self, key: bytes, buffer: Buffer, offset: int, put: bool) -> Operation[None]:
-        return self._channel.access_memory(key, buffer, check_count("offset", offset, 0), put)
+        return self._channel.expose(buffer, writable, os.urandom(KEY_SIZE))
 
 
 class RequestBase(Generic[C]):

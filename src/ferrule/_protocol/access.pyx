@@ -11,12 +11,12 @@ from libc.string cimport memcpy, memset
 from ferrule._protocol cimport frames
 from ferrule._protocol.link cimport MAX_ACCESSES
 from ferrule._protocol.regions cimport (
-    GRANTED, KEY_SIZE, MAX_ASKED, OUT_OF_BOUNDS, READ_ONLY, fits, key_at,
+    CLOSING, GRANTED, KEY_SIZE, MAX_ASKED, OUT_OF_BOUNDS, READ_ONLY, fits, key_at,
 )
 
 from collections import deque
 
-from ferrule._errors import AccessDenied, ProtocolError
+from ferrule._errors import AccessDenied, Closed, ProtocolError
 
 cdef enum:
     MAX_SHARED = 16384  # regions beyond this are reached by asking
@@ -230,6 +230,8 @@ cdef class Access:
         self.busy = True
         if status == GRANTED:
             return request.conclude(None)
+        if status == CLOSING:
+            return request.conclude(Closed(f"{self.peer} is closing the connection"))
         if status == OUT_OF_BOUNDS:
             reason = f"{request.view.len} bytes at offset {request.offset} are out of bounds"
         elif status == READ_ONLY:

@@ -28,7 +28,7 @@ cdef enum:
 
 cdef enum:
     HEADER_SIZE = 16
-    MAX_ARGUMENTS = 6
+    MAX_ARGUMENTS = 5
     MAX_SMALL = 65536  # the longest body of a MESSAGE
     MAX_OFFERS = 1024
     MAX_PARTS = 1 << 20

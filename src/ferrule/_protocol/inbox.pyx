@@ -80,6 +80,7 @@ cdef class Inbox:
             box.message = message
         else:
             box.last_message.next = message
+            message.previous = <void*>box.last_message
         box.last_message = message
         message.earlier = self.newest
         if self.newest == NULL:
@@ -151,15 +152,17 @@ cdef class Inbox:
         return contents
 
     cdef int unlink(self, Mailbox box, Message message) except -1:
-        cdef Message before = None, walk = box.message
-        while walk is not message:
-            before, walk = walk, walk.next
+        cdef Message before = <Message>message.previous if message.previous else None
+        if not message.whole:
+            message.wipe()
         if before is None:
             box.message = message.next
         else:
             before.next = message.next
-        if box.last_message is message:
+        if message.next is None:
             box.last_message = before
+        else:
+            message.next.previous = message.previous
         if message.earlier == NULL:
             self.oldest = message.later
         else:

@@ -129,8 +129,10 @@ cdef class Outbox:
         return True
 
     cdef int stop_sending(self, error) except -1:
-        """Fails every send that can still be withdrawn."""
+        """Fails every send that can still be withdrawn, and each flush that waits for one."""
         cdef Send send
+        while self.flushes and (<Flush>self.flushes[-1]).serial >= self.oldest_serial():
+            (<Flush>self.flushes.pop()).fail(error)
         while True:
             waiting = self.offers or self.accesses
             send = waiting[-1] if waiting else self.first

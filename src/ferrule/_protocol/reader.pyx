@@ -93,7 +93,7 @@ cdef class Reader:
         cdef char* data
         cdef Py_ssize_t size = HEADER_SIZE, count
         if self.frame_filled >= HEADER_SIZE:
-            size += self.frame.header.length
+            size += arguments_size(&self.frame.header)
         count = min(self.link.peek(&data), size - self.frame_filled)
         if count == 0:
             return 0

@@ -49,19 +49,21 @@ cdef class Message(Landing):
     cdef bint whole
     cdef Receive receiver
     cdef Message next  # with the same tag
-    # Its neighbours among all tags. Borrowed, since each is owned by the list of its tag.
-    cdef void* earlier
+    # Borrowed, since each is owned by the list of its tag.
+    cdef void* previous  # with the same tag
+    cdef void* earlier  # among all tags
     cdef void* later
 
     cdef bytearray table
     cdef object store  # a bytearray, a list of them, or None: not placed, or in a user's buffer
     cdef bint in_user_buffer
-    cdef Py_ssize_t part
-    cdef Py_ssize_t part_filled
+    cdef Py_ssize_t part_left  # room in the last of that list
 
     cdef Py_ssize_t filled(self) noexcept
     cdef int check_table(self) except -1
     cdef int place(self) except -1
+    cdef int add_part(self) except -1
+    cdef void wipe(self) noexcept
     cdef int copy_to(self, char* into) except -1
     cdef int bind(self, Receive receiver) except -1
     cdef int unbind(self) except -1

@@ -3,6 +3,7 @@
 cimport cython
 from cpython.buffer cimport PyBuffer_Release
 from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_GET_SIZE
+from libc.string cimport memset
 
 from ferrule._protocol.buffers cimport copy, new_bytearray
 from ferrule._protocol.frames cimport table_size
@@ -83,17 +84,17 @@ cdef class Message(Landing):
         elif type(self.store) is bytearray:
             into[0] = PyByteArray_AS_STRING(self.store) + self.filled()
         else:
-            while self.part_filled == PyByteArray_GET_SIZE(self.store[self.part]):
-                self.part += 1
-                self.part_filled = 0
-            into[0] = PyByteArray_AS_STRING(self.store[self.part]) + self.part_filled
-            return PyByteArray_GET_SIZE(self.store[self.part]) - self.part_filled
+            while not self.part_left:
+                self.add_part()
+            part = self.store[-1]
+            into[0] = PyByteArray_AS_STRING(part) + PyByteArray_GET_SIZE(part) - self.part_left
+            return self.part_left
         return self.remaining
 
     cdef int advance(self, Py_ssize_t count) except -1:
         self.remaining -= count
         if self.remaining < self.size:
-            self.part_filled += count
+            self.part_left -= count
         elif self.remaining == self.size and count:
             self.check_table()
         return 0
@@ -112,16 +113,25 @@ cdef class Message(Landing):
 
     cdef int place(self) except -1:
         """Put off until the first byte, so that an offer costs no memory."""
-        cdef uint64_t* sizes
-        cdef Py_ssize_t index
         if self.store is not None or self.in_user_buffer:
             return 0
         if self.parts > 0 and (self.receiver is None or self.receiver.mode == PARTS):
-            sizes = <uint64_t*>PyByteArray_AS_STRING(self.table)
-            self.store = [new_bytearray(sizes[index]) for index in range(self.parts)]
+            self.store, self.part_left = [], 0
         else:
             self.store = new_bytearray(self.size)
         return 0
+
+    cdef int add_part(self) except -1:
+        """One at a time, since even an empty buffer takes a page."""
+        cdef Py_ssize_t size = (<uint64_t*>PyByteArray_AS_STRING(self.table))[len(self.store)]
+        self.store.append(new_bytearray(size))
+        self.part_left = size
+        return 0
+
+    cdef void wipe(self) noexcept:
+        """It will never be whole. A loan may have been read after its buffer was reused."""
+        if self.in_user_buffer:
+            memset(self.receiver.view.buf, 0, self.filled())
 
     cdef int copy_to(self, char* into) except -1:
         cdef Py_ssize_t left = self.filled(), size
@@ -161,6 +171,8 @@ cdef class Message(Landing):
         self.place()
         if type(self.store) is list:
             if mode == PARTS:
+                while len(self.store) < self.parts:
+                    self.add_part()
                 return self.store
             joined = new_bytearray(self.size)
             self.copy_to(PyByteArray_AS_STRING(joined))

@@ -7,8 +7,10 @@ from ferrule._protocol.operation cimport Operation
 from ferrule._protocol.outbox cimport Outbox
 from ferrule._protocol.receiving cimport Landing
 
-cdef enum:
+cpdef enum:
     KEY_SIZE = 16
+
+cdef enum:
     MAX_ASKED = 256  # gets and puts that one side may have waiting at the other
 
 cdef enum:
@@ -16,6 +18,7 @@ cdef enum:
     UNKNOWN_KEY = 1
     OUT_OF_BOUNDS = 2
     READ_ONLY = 3
+    CLOSING = 4
 
 
 @cython.no_gc

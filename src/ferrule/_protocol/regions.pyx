@@ -125,11 +125,11 @@ cdef class Regions:
         """Denies what is under way in this region, or with None in any."""
         cdef Reply reply
         cdef IncomingPut put = self.incoming
-        cdef uint64_t status = UNKNOWN_KEY
+        cdef uint64_t status = CLOSING if exposure is None else UNKNOWN_KEY
         for reply in self.replies[:]:
             if exposure is None or reply.exposure is exposure:
                 self.replies.remove(reply)
-                if self.outbox.withdraw(reply) and exposure is not None:
+                if self.outbox.withdraw(reply):
                     self.spool.frame(OUTCOME, reply.number, &status, 1)
         if put is not None and exposure is not None and put.exposure is exposure:
             self.link.call_off_fetch()
@@ -151,10 +151,8 @@ cdef class Regions:
 
     cdef int on_get(self, uint64_t number, uint64_t* arguments) except -1:
         cdef Exposure exposure = self.exposures.get(key_at(arguments))
-        cdef uint64_t status = judge(exposure, arguments, False)
+        cdef uint64_t status = judge(exposure, arguments, False) if self.serving else CLOSING
         cdef Reply reply
-        if not self.serving:
-            return 0
         if len(self.replies) > 2 * MAX_ASKED:
             raise ProtocolError(f"it has more than {MAX_ASKED} gets waiting")
         if status != GRANTED:

@@ -41,6 +41,7 @@ cdef class Session:
     cdef int on_link_ended(self) except -1
     cdef int on_fault(self, error) except -1
     cdef int end(self, error, bint clean) except -1
+    cdef bint close_delivered(self) except -1
     cdef bint stop_waiting_for_peer(self) except -1
     cdef int check_open(self) except -1
     cpdef progress(self)

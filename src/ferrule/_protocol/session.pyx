@@ -144,16 +144,20 @@ cdef class Session:
         return self.end(PeerLost(f"lost {self.peer}: {self.link.ended}"), False)
 
     cdef int on_fault(self, error) except -1:
+        # Not str(error), which would raise a pending Ctrl-C and leave the fault unhandled.
+        reason = "out of memory" if isinstance(error, MemoryError) else error.args[-1]
         if isinstance(error, ProtocolError):
-            return self.end(ProtocolError(f"{self.peer} broke the protocol: {error}"), False)
-        reason = "out of memory" if isinstance(error, MemoryError) else error
+            return self.end(ProtocolError(f"{self.peer} broke the protocol: {reason}"), False)
         return self.end(Error(f"the connection to {self.peer} failed: {reason}"), False)
 
     cdef int end(self, error, bint clean) except -1:
-        cdef bint unsent
+        cdef bint delivered
         if self.over:
             return 0
-        unsent = self.outbox.has_sends() or len(self.outbox.settling) > 0
+        if clean:
+            delivered = not (self.outbox.has_sends() or self.outbox.settling)
+        else:
+            delivered = self.closers and self.close_delivered()
         self.over = True
         if self.refusal is None:
             self.refusal = error
@@ -168,11 +172,18 @@ cdef class Session:
         self.inbox.drop_unfinished(not clean)
         self.inbox.refuse(error)
         while self.closers:
-            if unsent or not (clean or self.close_sent):
-                (<Operation>self.closers.pop()).fail(error)
-            else:
+            if delivered:
                 (<Operation>self.closers.pop()).succeed()
+            else:
+                (<Operation>self.closers.pop()).fail(error)
         return 0
+
+    cdef bint close_delivered(self) except -1:
+        """Whether our CLOSE, and so all before it, has reached the peer's host."""
+        try:
+            return self.close_sent and not self.outbox.writing() and self.link.delivered()
+        except OSError:  # which has ended the link
+            return False
 
     def close(self):
         """Returns an operation that ends when the peer has all that was sent."""
@@ -196,7 +207,7 @@ cdef class Session:
 
     cdef bint stop_waiting_for_peer(self) except -1:
         """A peer that is stopped or busy need not answer a CLOSE that is sure to reach it."""
-        if not self.close_sent or self.outbox.writing() or not self.link.delivered():
+        if not self.close_delivered():
             return False
         self.access.regions.abandon()
         self.inbox.refuse(self.refusal)

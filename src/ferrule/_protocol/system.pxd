@@ -1,5 +1,6 @@
 # The Linux calls that more than one module makes and Cython does not declare.
 
+from libc.errno cimport EAGAIN, EINTR, ENOBUFS, ENOMEM
 from posix.time cimport timespec
 
 
@@ -26,6 +27,11 @@ cdef extern from "<sys/socket.h>" nogil:
 
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
+
+
+cdef inline bint is_passing(int error) noexcept nogil:
+    """Whether a socket call that failed with this errno may be tried again."""
+    return error == EAGAIN or error == EINTR or error == ENOBUFS or error == ENOMEM
 
 
 cdef inline bint is_ready(int fd, short events) noexcept nogil:

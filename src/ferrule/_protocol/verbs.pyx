@@ -13,6 +13,7 @@ from ferrule._protocol.receiving cimport INTO, PARTS, PROBE, WHOLE
 from ferrule._protocol.regions cimport KEY_SIZE, Exposure
 
 from ferrule._errors import AccessDenied, MessageTooLarge, blamed
+from ferrule._options import check_count
 from ferrule._protocol.operation import cancelled_error, finished
 
 cdef uint64_t RESERVED = <uint64_t>1 << 63
@@ -280,10 +281,11 @@ cdef class Verbs(Session):
         finally:
             self.leave()
 
-    def access_memory(self, key, buffer, uint64_t offset, bint writing):
+    def access_memory(self, key, buffer, offset, bint writing):
         cdef Request request = Request.__new__(Request)
         request.key = memoryview(key).tobytes()
-        request.offset, request.writing, request.channel = offset, writing, self
+        request.offset = check_count("offset", offset, 0)
+        request.writing, request.channel = writing, self
         if len(request.key) != KEY_SIZE:
             raise AccessDenied(f"a key has {KEY_SIZE} bytes, not {len(request.key)}")
         if writing:

@@ -151,7 +151,8 @@ class Door(abc.ABC, Generic[C]):
         try:
             self._keep(await caller.run_accept(b""), first=False)
         except OSError as error:  # one caller's trouble is not the listener's
-            log.info("%s: %s", caller.peer_address, error)
+            report = log.info if isinstance(error, ConnectionError | Closed) else log.warning
+            report("%s: not accepted: %s", caller.peer_address, error)
             self.reactor.call_soon(self._accept_more)
         finally:
             self._accepting -= 1

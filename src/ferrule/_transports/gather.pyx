@@ -4,13 +4,13 @@ That thread never takes the GIL, so a message leaves on time even if its sender 
 compute. Locks are taken in the order: the list's, then a gather's.
 """
 
-from libc.errno cimport EAGAIN, errno
+from libc.errno cimport errno
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memmove
 from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
-from ferrule._protocol.system cimport MSG_DONTWAIT, MSG_NOSIGNAL, send
+from ferrule._protocol.system cimport MSG_DONTWAIT, MSG_NOSIGNAL, is_passing, send
 
 
 cdef extern from "<pthread.h>" nogil:
@@ -76,7 +76,7 @@ cdef void send_locked(Gather* gather) noexcept nogil:
         return
     sent = send(gather.fd, gather.data, gather.size, MSG_DONTWAIT | MSG_NOSIGNAL)
     if sent < 0:
-        sent = 0 if errno == EAGAIN else gather.size  # a dead socket is the reader's to report
+        sent = 0 if is_passing(errno) else gather.size  # a dead socket is the reader's to report
     gather.size -= sent
     memmove(gather.data, gather.data + sent, gather.size)
 

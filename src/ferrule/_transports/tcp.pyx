@@ -1,7 +1,7 @@
 """The TCP link. Large bodies go straight between the user's buffer and the socket."""
 
 cimport cython
-from libc.errno cimport EAGAIN, EINTR, errno
+from libc.errno cimport errno
 from libc.stdint cimport uint8_t, uint32_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset, strerror
@@ -11,7 +11,7 @@ from posix.uio cimport iovec, readv
 
 from ferrule._protocol.link cimport Link
 from ferrule._protocol.native cimport monotonic
-from ferrule._protocol.system cimport MSG_DONTWAIT, MSG_NOSIGNAL, POLLIN, POLLOUT, recv
+from ferrule._protocol.system cimport MSG_DONTWAIT, MSG_NOSIGNAL, POLLIN, POLLOUT, is_passing, recv
 from ferrule._transports.gather cimport Gather, add_to, close_gather, open_gather, push
 
 
@@ -109,7 +109,7 @@ cdef class TcpLink(Link):
             sent = sendmsg(self.fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
             error = errno
             self.last_write = monotonic()
-        if sent < 0 and error != EAGAIN and error != EINTR:
+        if sent < 0 and not is_passing(error):
             self.write_error = error
         return max(sent, 0)
 
@@ -166,7 +166,7 @@ cdef class TcpLink(Link):
             return count
         if count == 0:
             error = self.write_error  # which the kernel reports only once
-        elif error == EAGAIN or error == EINTR:
+        elif is_passing(error):
             self.ended = self.lost
             return 0
         self.ended = strerror(error).decode("ascii", "replace") if error else "it died or aborted"

@@ -4,10 +4,11 @@ Both travel in the connection manager's service-id requests (SIDR), so no queue 
 They need InfiniBand or RoCE, and raise `TransportUnavailable` elsewhere. Data is copied at once.
 """
 
+import functools
 from typing import Self
 
 from ferrule._address import AddressLike
-from ferrule._engine.waiting import check_timeout, finish
+from ferrule._engine.waiting import check_timeout, finish, perform
 from ferrule._fronts.blocking import Listener, Operation
 from ferrule._options import BACKLOG, CLOSE_TIMEOUT, Buffer
 from ferrule._protocol.sidr import MAX_PAYLOAD, RequestHeader
@@ -26,8 +27,8 @@ def listen(
 
     If a reply is lost, the request comes again.
     """
-    check_timeout(timeout)
-    return Listener(finish(_requests.start_listen(address, backlog), timeout), lambda _: None)
+    wrap = functools.partial(Listener, wrap=lambda _: None)
+    return perform[_requests.start_listen, (address, backlog), timeout, wrap]
 
 
 class Client(_requests.ClientBase):
@@ -41,8 +42,8 @@ class Client(_requests.ClientBase):
         Raises `Rejected` if it says no, a plain ConnectionRefusedError if nobody is listening,
         and `PeerLost` if it cannot be reached. After a timeout it may still see the request.
         """
-        check_timeout(timeout)
-        return finish(self._start_request(address, data, awaited=True), timeout)
+        start = functools.partial(self._start_request, awaited=True)
+        return perform[start, (address, data), timeout, None]
 
     def irequest(self, address: AddressLike, data: Buffer = b"") -> Operation[bytes]:
         """Starts a `request`. Cancelling it frees its place in the quota."""
@@ -91,8 +92,7 @@ class Messenger(_messenger.MessengerBase):
 
         It waits while `max_outstanding` are in flight. After a timeout the message is not sent.
         """
-        check_timeout(timeout)
-        finish(self._start_send(address, id, data), timeout)
+        perform[self._start_send, (address, id, data), timeout, None]
 
     def flush(self, *, timeout: float | None = None) -> None:
         """Waits until every earlier message was handled or has failed. A timeout withdraws none.

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ferrule._address import Address, AddressLike, parse_address, parse_destination
+from ferrule._address import Address, AddressLike, for_rdma, parse_address, parse_destination
 from ferrule._engine.channel import must_not_wait
 from ferrule._errors import Error, MessageTooLarge
 from ferrule._options import Buffer, check_count, check_seconds
@@ -13,7 +13,6 @@ from ferrule._runtime.reactor import get_reactor
 from ferrule._runtime.tasks import Job, Task
 from ferrule._transports import rdma
 from ferrule.sidr._quota import Errand
-from ferrule.sidr._requests import without_scheme
 
 if TYPE_CHECKING:
     import asyncio
@@ -43,7 +42,7 @@ class MessengerBase:
 
             return Station(await sidr.listen(reactor, local, MessageHeader()), size, plan, loop)
 
-        local = without_scheme(parse_address(address))
+        local = for_rdma(parse_address(address))
         size = check_count("max_outstanding", max_outstanding)
         plan = Retries(
             check_seconds("retry_timeout", retry_timeout), check_count("retries", retries, 0)
@@ -85,7 +84,7 @@ class MessengerBase:
 
     def _errand(self, address: AddressLike, id: int, data: Buffer) -> Errand[None]:
         target, id, view = (
-            without_scheme(parse_destination(address)),
+            for_rdma(parse_destination(address)),
             check_id(id),
             memoryview(data),
         )

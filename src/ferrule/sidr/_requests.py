@@ -3,7 +3,14 @@
 import functools
 from typing import Any
 
-from ferrule._address import Address, AddressLike, parse_address, parse_destination, parse_source
+from ferrule._address import (
+    Address,
+    AddressLike,
+    for_rdma,
+    parse_address,
+    parse_destination,
+    parse_source,
+)
 from ferrule._engine.channel import must_not_wait
 from ferrule._errors import Closed
 from ferrule._options import Buffer, check_count, check_private_data
@@ -18,12 +25,6 @@ from ferrule.sidr._quota import Errand, Quota
 QUOTA = 64
 
 
-def without_scheme(address: Address) -> Address:
-    if address.scheme not in (None, "rdma"):
-        raise ValueError(f"service-id requests need RDMA, not {address.scheme}; write host:port")
-    return Address(address.host, address.port)
-
-
 def start_listen(address: AddressLike, backlog: int) -> Task[Door[None]]:
     async def listen() -> Door[None]:
         rdma.require()
@@ -31,7 +32,7 @@ def start_listen(address: AddressLike, backlog: int) -> Task[Door[None]]:
 
         return await sidr.open_door(reactor, local, size)
 
-    local, size = without_scheme(parse_address(address)), check_count("backlog", backlog)
+    local, size = for_rdma(parse_address(address)), check_count("backlog", backlog)
     reactor = get_reactor()
     job: Job[Door[None]] = Job(reactor, f"binding {local}", undo=Door.shutdown)
     return job.start(listen())
@@ -49,7 +50,7 @@ class ClientBase:
         raise TypeError("a client cannot be copied or sent to another process")
 
     def _start_request(self, address: AddressLike, data: Buffer, *, awaited: bool) -> Task[bytes]:
-        target = without_scheme(parse_destination(address))
+        target = for_rdma(parse_destination(address))
         payload = check_private_data(data, RequestHeader.room.connect)
         errand = Errand(
             self._quota.reactor,

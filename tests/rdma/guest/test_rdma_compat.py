@@ -9,6 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ferrule
+from ferrule._protocol import rdmacm
+from ferrule._protocol.rdmacm import Event, State
+from ferrule._transports.rdma.endpoints import Endpoint
 from ferrule.compat import libfabric, ucx, verbs
 from ferrule.compat.libfabric import aio as libfabric_aio
 from ferrule.compat.verbs import aio as verbs_aio
@@ -145,6 +148,10 @@ class TestParameters:
         with pair(**given, retry_count=5, rnr_retry_count=4) as (_, server):
             assert server.peer_parameters[:6] == (2, 3, 0, 5, 4, 0)
 
+    def test_server_offers_no_deeper_reads_than_the_client_asked_for(self):
+        with pair(verbs, {"retry_count": 7}, responder_resources=3, initiator_depth=2) as ends:
+            assert ends[0].peer_parameters[:2] == (3, 2)
+
     def test_connection_needs_no_queue_pair(self):
         before = kernel_resources()["qp"]
         with pair(verbs, {"qp_num": 0x4321}, qp_num=0x1234) as (client, server):
@@ -213,9 +220,39 @@ def test_full_backlog_refuses():
         listener.accept(timeout=PATIENCE).close()
 
 
+@pytest.mark.provider("rxe")
+def test_client_that_sends_and_never_confirms_takes_no_shared_receive_for_good(monkeypatch):
+    def only_ready_the_pair(endpoint):
+        endpoint._ready_pair(-1, -1)
+
+    shared = {"shared_receive_queue": True, "receive_depth": 2}
+    with (
+        pair(verbs, shared) as (client, server),
+        verbs.listen((A, 0), handshake_timeout=1.5, **shared) as listener,
+        ThreadPoolExecutor() as pool,
+    ):
+        monkeypatch.setattr(Endpoint, "confirm", only_ready_the_pair)
+        monkeypatch.setitem(
+            rdmacm.TRANSITIONS, (State.ACCEPTING, Event.ESTABLISHED), State.ACCEPTING
+        )
+        accepting = pool.submit(lambda: listener.next_request(timeout=PATIENCE).accept())
+        with verbs.connect(listener.address, source=B) as silent:
+            for _ in range(2):
+                silent.send(b"early")
+            assert "did not confirm" in str(accepting.exception(PATIENCE))
+        client.send(b"still served")
+        assert server.recv(timeout=10) == b"still served"
+
+
 def test_ucx_handshake_works_on_any_device():
     with ucx.listen(f"rdma://{A}:0") as listener, ThreadPoolExecutor() as pool:
-        accepted = pool.submit(lambda: listener.next_request(timeout=PATIENCE).accept(b"yes"))
+
+        def answer():
+            request = listener.next_request(timeout=PATIENCE)
+            assert request.device == (f"{PROVIDER}0", 1)
+            return request.accept(b"yes")
+
+        accepted = pool.submit(answer)
         with ucx.connect(listener.address, private_data=b"hi") as client:
             server = accepted.result()
             assert (client.private_data, server.private_data) == (b"yes", b"hi")

@@ -22,7 +22,17 @@ from tests.rdma import xrc_checks
 from tests.rdma.guest import sidr_support
 from tests.rdma.guest import xrc_stand_ins as stand_ins
 from tests.rdma.guest.sidr_support import ask_bare, losing, open_ids, packets_dropped
-from tests.rdma.guest.support import PATIENCE, PROVIDER, A, B, call, eventually, kernel_resources
+from tests.rdma.guest.support import (
+    PATIENCE,
+    PROVIDER,
+    A,
+    B,
+    call,
+    eventually,
+    kernel_resources,
+    shell,
+    spare_device,
+)
 from tests.rdma.harness import ROOT
 
 no_id_left = sidr_support.no_id_left
@@ -132,7 +142,8 @@ def test_original_and_reciprocal_make_one_connection(stage):
     said = [(report.parameters.srq, report.parameters.qp_num) for _, report in stage.requests]
     assert said == [(1, ours.sending_pair), (1, theirs.sending_pair)]
     xrc_checks.exchange(client, server)
-    eventually(lambda: open_ids() == ids + 2)  # where the client listened for the reciprocal
+    # Two where the client listened for the reciprocal, and one at each end to watch its device.
+    eventually(lambda: open_ids() == ids + 4)
     with pytest.raises(TimeoutError):
         stage.listener.next_request(timeout=0)
 
@@ -321,3 +332,15 @@ def test_xrc_works_from_asyncio(imitated):
 def test_example_in_the_manual_runs(imitated):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/xrc.md").read_text(), re.DOTALL)
     exec(example, {"HOST": A})
+
+
+@rxe
+def test_removed_device_ends_its_connections(imitated):
+    with spare_device() as (name, host), ThreadPoolExecutor() as pool:
+        with libfabric.listen((host, 0), **OPTIONS) as listener:
+            accepting = pool.submit(listener.accept, timeout=PATIENCE)
+            ends = libfabric.connect(listener.address, source=host, **OPTIONS), accepting.result()
+        shell(f"rdma link delete {name}")
+        for end in ends:
+            with pytest.raises(ferrule.PeerLost, match="has gone"):
+                end.recv(timeout=PATIENCE)

@@ -18,6 +18,8 @@ cdef extern from "<arpa/inet.h>":
 
 cdef enum:
     SOCKADDR_SIZE = 28  # of IPv6, the larger
+    # A sender that finds no receive posted waits 0.64 ms, not the default of 655 ms.
+    RNR_DELAY = 12
 
 INIT = libs.IBV_QPS_INIT
 READY_TO_RECEIVE = libs.IBV_QPS_RTR
@@ -145,14 +147,17 @@ cdef class Id:
         return (<char*>libs.rdma_get_peer_addr(self.live()))[:SOCKADDR_SIZE]
 
     def path(self, bint connected):
-        """Whether packets to the peer carry a global route header, its LID, and its GID."""
+        """Whether packets to the peer carry a global route header, its LID, and its GID.
+
+        None for a service-id request that came with no path, as on InfiniBand.
+        """
         cdef libs.rdma_route* route = &self.live().route
         cdef libs.ibv_qp_attr attr
         cdef int mask
         if not connected:
             gid = (<char*>route.addr.addr.ibaddr.dgid.raw)[:16]
             if not route.num_paths:
-                return True, 0, gid
+                return (True, 0, gid) if any(gid) else None
             return route.path_rec.hop_limit > 1, ntohs(route.path_rec.dlid), gid
         memset(&attr, 0, sizeof(attr))
         attr.qp_state = libs.IBV_QPS_RTR
@@ -187,6 +192,7 @@ cdef class Id:
         attr.qp_state = state
         if libs.rdma_init_qp_attr(self.live(), &attr, &mask):
             fail("rdma_init_qp_attr")
+        attr.min_rnr_timer = RNR_DELAY
         if read_depth >= 0:
             attr.max_dest_rd_atomic = attr.max_rd_atomic = read_depth  # the mask picks one
         if code := libs.ibv_modify_qp(pair.qp, &attr, mask) if pair.qp else EBADF:

@@ -172,8 +172,8 @@ class Endpoint(Holder):
     device: Device  # these are known once the route is, or the request has come
     port_number: int
     max_transfer: int
-    fabric_address: FabricAddress  # and these once the peer has spoken
-    peer_parameters: cm.Parameters
+    peer_parameters: cm.Parameters  # and these once the peer has spoken
+    fabric_address: FabricAddress | None = None
     private_data = b""
     raw_private_data = b""  # with its header; of a reject too
 
@@ -184,7 +184,7 @@ class Endpoint(Holder):
     _joined = False  # the peer may believe in this connection
     _dialing = False  # on iWARP, where destroying the id would block until the answer
     _in_call = False  # a thread is using the id
-    _ethernet = True
+    _ethernet: bool
 
     def hold(self, resource: ClosableT) -> ClosableT:
         """Has `close` close this, before whatever was held earlier."""
@@ -257,7 +257,8 @@ class Endpoint(Holder):
         asked = self.peer_parameters
         if not self.device.iwarp:  # whose drivers settle the depths themselves
             parameters = parameters._replace(
-                initiator_depth=min(parameters.initiator_depth, asked.initiator_depth)
+                responder_resources=min(parameters.responder_resources, asked.responder_resources),
+                initiator_depth=min(parameters.initiator_depth, asked.initiator_depth),
             )
         parameters = self._completed(parameters)
         self._begin(Call.ACCEPT)
@@ -397,10 +398,11 @@ class Endpoint(Holder):
         if self.device.iwarp:  # which knows a peer only by its IP address
             self.fabric_address = FabricAddress("ethernet", sockaddr.as_gid(self.id.peer_address))
             return
-        routed, lid, gid = self.id.path(self.machine.port_space is PortSpace.TCP)
-        self.fabric_address = fabric_address(
-            ethernet=self._ethernet, routed=routed, lid=lid, gid=gid
-        )
+        if path := self.id.path(self.machine.port_space is PortSpace.TCP):
+            routed, lid, gid = path
+            self.fabric_address = fabric_address(
+                ethernet=self._ethernet, routed=routed, lid=lid, gid=gid
+            )
 
     def _explain(self, cause: Cause, before: State, report: cm.Report | None) -> OSError:
         peer, status = self.peer_address, report.status if report else 0

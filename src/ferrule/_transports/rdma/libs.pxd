@@ -86,6 +86,7 @@ cdef extern from "<infiniband/verbs.h>" nogil:
         ibv_ah_attr ah_attr
         uint8_t max_rd_atomic
         uint8_t max_dest_rd_atomic
+        uint8_t min_rnr_timer
     struct ibv_sge:
         uint64_t addr
         uint32_t length

@@ -74,8 +74,6 @@ class Manager:
 
     def close(self, cause: Cause = Cause.CLOSED) -> None:
         """Ends every id. The channel goes with the last, when its user has let go of it."""
-        if self._channel:
-            self.reactor.unwatch(self._channel.fd)
         for owner in list(self.owners.values()):
             owner.end(cause)
         self._recent_devices.clear()
@@ -117,6 +115,7 @@ class Manager:
                 report = self._channel.next_report()
             except OSError as error:  # the channel would stay readable for ever
                 log.error("cannot read RDMA events: %s", error)
+                self.reactor.unwatch(self._channel.fd)
                 self.close(Cause.CHANNEL_FAILED)
                 return
             if report is None:
@@ -139,7 +138,11 @@ class Manager:
         tells only those that have an id on it, and only if its modules loaded in a lucky order."""
         self._device_check = self.reactor.call_later(DEVICE_CHECK_INTERVAL, self._check_devices)
         self._recent_devices.clear()
-        before, self._present = self._present, sysfs.usable_names()
+        try:
+            before, self._present = self._present, sysfs.usable_names()
+        except OSError as error:
+            log.info("cannot look for removed RDMA devices just now: %s", error)
+            return
         if gone := before - self._present:
             for owner in list(self.owners.values()):
                 if owner.device_name in gone:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable
-from pathlib import Path
 
 from ferrule._address import Address
 from ferrule._errors import TransportUnavailable
@@ -23,7 +22,7 @@ _NO_QUEUE_PAIR = cm.Parameters()
 def require(devices: list[str] | None = None) -> None:
     """Raises TransportUnavailable unless one of these devices, or of all, has SIDR."""
     names = devices or sysfs.names()
-    if all(map(_is_iwarp, names)):
+    if all(map(sysfs.is_iwarp, names)):
         raise _no_sidr(", ".join(names))
 
 
@@ -80,13 +79,6 @@ async def ask(endpoint: Endpoint, data: bytes) -> bytes:
     if endpoint.device.iwarp:
         raise _no_sidr(endpoint.device.name)
     return await endpoint.connect(data, _NO_QUEUE_PAIR)
-
-
-def _is_iwarp(name: str) -> bool:
-    try:
-        return "RNIC" in Path(sysfs.DEVICES, name, "node_type").read_text()
-    except OSError:
-        return False
 
 
 def _no_sidr(names: str) -> TransportUnavailable:

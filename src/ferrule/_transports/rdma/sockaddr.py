@@ -50,3 +50,7 @@ async def resolve_pair(address: Address, source: Address | None) -> tuple[bytes,
         errno.EAFNOSUPPORT,
         f"cannot connect to {address}: source {source} is not of that address family",
     )
+
+
+def without_port(packed: bytes) -> bytes:
+    return packed[:2] + bytes(2) + packed[4:]

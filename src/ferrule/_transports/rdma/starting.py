@@ -18,7 +18,7 @@ from ferrule._transports.rdma.endpoints import Endpoint, Passive
 T = TypeVar("T")
 
 # The kernel picks an iWARP port without looking at TCP's, which Soft-iWARP then has to bind.
-_PORT_TRIES = 16
+PORT_TRIES = 16
 
 
 async def listen(
@@ -32,7 +32,7 @@ async def listen(
 ) -> Passive:
     """Set its `on_request` before awaiting anything else. An error keeps its errno."""
     packed = sockaddr.pack((await sockets.resolve(address))[0])
-    for _ in range(_PORT_TRIES):
+    for _ in range(PORT_TRIES):
         try:
             with closed_on_error(Passive(reactor, header, port_space, scheme)) as passive:
                 passive.bind(packed)
@@ -74,7 +74,7 @@ async def dial(
             delay = min(2 * delay, 1.0)
         except OSError as error:
             clashes += 1
-            if error.errno != errno.EADDRINUSE or (source and source.port) or clashes > _PORT_TRIES:
+            if error.errno != errno.EADDRINUSE or (source and source.port) or clashes > PORT_TRIES:
                 raise
 
 

@@ -1,11 +1,13 @@
 """What the kernel says about RDMA devices, read without loading rdma-core."""
 
+import errno
 import os
 import socket
 from typing import Any
 
 DEVICES = "/sys/class/infiniband"
 USER_DEVICES = "/sys/class/infiniband_verbs"
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # which say nothing about a device
 
 
 def names() -> list[str]:
@@ -15,6 +17,10 @@ def names() -> list[str]:
 def usable_names() -> set[str]:
     """A device that is being removed leaves this list first, and then waits for its users."""
     return {_read(f"{USER_DEVICES}/{entry}/ibdev") for entry in _listing(USER_DEVICES)} - {""}
+
+
+def is_iwarp(name: str) -> bool:
+    return "RNIC" in _read(f"{DEVICES}/{name}/node_type")
 
 
 def is_software(name: str) -> bool:
@@ -66,7 +72,9 @@ def _shortened(gid: str) -> str:
 def _listing(folder: str) -> list[str]:
     try:
         return sorted(os.listdir(folder))
-    except OSError:
+    except OSError as error:
+        if error.errno in _SHORTAGES:
+            raise
         return []
 
 
@@ -74,5 +82,7 @@ def _read(path: str) -> str:
     try:
         with open(path, "rb", buffering=0) as file:
             return file.read(256).decode(errors="replace").strip()
-    except OSError:
+    except OSError as error:
+        if error.errno in _SHORTAGES:
+            raise
         return ""

@@ -5,7 +5,7 @@ one transfer between cores. Larger payloads lie, in the same order, in a second 
 """
 
 from cpython.exc cimport PyErr_SetFromErrno
-from libc.errno cimport EAGAIN, EINTR, errno
+from libc.errno cimport errno
 from libc.stdint cimport uint32_t
 from libc.string cimport memcpy
 from posix cimport unistd
@@ -19,7 +19,7 @@ from ferrule._protocol.native cimport (
     LONG_COPY_BETWEEN_CORES, end_streaming, full_fence, load_acquire, prefetch_for_write,
     store_release, stream_to_peer,
 )
-from ferrule._protocol.system cimport MSG_DONTWAIT, POLLIN, recv
+from ferrule._protocol.system cimport MSG_DONTWAIT, POLLIN, is_passing, recv
 from ferrule._transports.shm.layout cimport BULK, FOR_INPUT, FOR_ROOM, INLINE, SLOTS, Slot, wake
 
 from ferrule._errors import ProtocolError
@@ -171,7 +171,7 @@ cdef class RingLink(Link):
     cdef int drain(self) except -1:
         cdef char rings[256]
         cdef Py_ssize_t count = recv(self.fd, rings, sizeof(rings), MSG_DONTWAIT)
-        if count == 0 or (count < 0 and errno != EAGAIN and errno != EINTR):
+        if count == 0 or (count < 0 and not is_passing(errno)):
             self.hung_up = True
         return 0
 

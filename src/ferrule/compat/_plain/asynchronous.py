@@ -34,8 +34,12 @@ class Connection(ConnectionBase):
         """Returns the size. After `BufferTooSmall` or cancelling the message is still queued."""
         check_timeout(timeout)
         with bytes_of(buffer, writable=True) as into:
-            await finish(task := self._start_recv(), timeout)
-            return self._land(task, into)
+            message = await finish(task := self._start_recv(), timeout)
+            try:
+                return self._land(into, message)
+            except BaseException:
+                task.give_back()
+                raise
 
     async def close(self, *, timeout: float | None = CLOSE_TIMEOUT) -> None:
         """Waits for what was posted, then disconnects. If that is cut short, it aborts."""

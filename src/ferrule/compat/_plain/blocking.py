@@ -1,10 +1,11 @@
 """The objects of `compat.verbs` and `compat.libfabric`, whose calls block the thread."""
 
 import contextlib
+import functools
 from typing import Generic, Self, TypeVar
 
 from ferrule._engine import waiting
-from ferrule._engine.waiting import check_timeout, finish
+from ferrule._engine.waiting import check_timeout, finish, perform
 from ferrule._fronts import blocking
 from ferrule._options import CLOSE_TIMEOUT, Buffer
 from ferrule._protocol.operation import Operation
@@ -31,20 +32,16 @@ class Connection(ConnectionBase):
 
         After a timeout the peer never receives the message.
         """
-        check_timeout(timeout)
-        finish(self._start_send(data), timeout)
+        perform[self._start_send, (data,), timeout, None]
 
     def recv(self, *, timeout: float | None = None) -> bytearray:
         """Returns the next message. A timeout loses nothing."""
-        check_timeout(timeout)
-        return finish(self._start_recv(), timeout)
+        return perform[self._start_recv, (), timeout, None]
 
     def recv_into(self, buffer: Buffer, *, timeout: float | None = None) -> int:
         """Returns the size. After `BufferTooSmall` or a timeout the message is still queued."""
-        check_timeout(timeout)
         with bytes_of(buffer, writable=True) as into:
-            finish(task := self._start_recv(), timeout)
-            return self._land(task, into)
+            return perform[self._start_recv, (), timeout, functools.partial(self._land, into)]
 
     def close(self, *, timeout: float | None = CLOSE_TIMEOUT) -> None:
         """Waits for what was posted, then disconnects. If that times out, it aborts."""
@@ -90,7 +87,8 @@ class VerbsConnection(Connection):
 
         Raises `TransportUnavailable` if the locked-memory limit does not allow it.
         """
-        return Region(finish(self._start_register(buffer, writable), None), self)
+        wrap = functools.partial(Region, connection=self)
+        return perform[self._start_register, (buffer, writable), None, wrap]
 
     def read(self, address: int, key: int, into: Buffer, *, timeout: float | None = None) -> None:
         """Fills `into` from the peer's memory. A timeout leaves it untouched."""
@@ -115,5 +113,5 @@ class Listener(blocking.Listener[C], Generic[C]):
 
     def next_request(self, *, timeout: float | None = None) -> Request[C]:
         """Returns the caller that has waited longest."""
-        check_timeout(timeout)
-        return Request(finish(self._door.next_request(), timeout), self._wrap, self)
+        wrap = functools.partial(Request, wrap=self._wrap, listener=self)
+        return perform[self._door.next_request, (), timeout, wrap]

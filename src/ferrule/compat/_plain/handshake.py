@@ -1,6 +1,7 @@
 """Connects and accepts with one reliable connected queue pair, in jobs."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 from ferrule._address import Address
 from ferrule._errors import TransportUnavailable
@@ -18,8 +19,8 @@ async def listen(
     reactor: Reactor, address: Address, backlog: int, settings: Settings
 ) -> Door[PlainConnection]:
     async def accept(endpoint: Endpoint, private_data: bytes) -> PlainConnection:
-        connection = prepare(endpoint, settings)
-        await endpoint.accept(private_data, parameters(settings), settings.handshake_timeout)
+        with prepared(endpoint, settings) as connection:
+            await endpoint.accept(private_data, parameters(settings), settings.handshake_timeout)
         return connection.start()
 
     passive = await starting.listen(reactor, address, settings.header, backlog, scheme=None)
@@ -35,16 +36,18 @@ async def connect(
     set_step: Callable[[str], None],
 ) -> PlainConnection:
     async def ask(endpoint: Endpoint) -> PlainConnection:
-        connection = prepare(endpoint, settings)
-        await endpoint.connect(private_data, parameters(settings))
-        endpoint.confirm()
+        with prepared(endpoint, settings) as connection:
+            await endpoint.connect(private_data, parameters(settings))
+            endpoint.confirm()
         return connection.start()
 
     header = settings.header
     return await starting.dial(reactor, address, source, header, ask, set_step, scheme=None)
 
 
-def prepare(endpoint: Endpoint, settings: Settings) -> PlainConnection:
+@contextlib.contextmanager
+def prepared(endpoint: Endpoint, settings: Settings) -> Iterator[PlainConnection]:
+    """The peer can fill shared receives before the handshake fails. Aborting posts them again."""
     shape = endpoint.device, settings.receive_depth, settings.max_message_size
     if settings.qp_num is not None:
         if endpoint.device.iwarp:
@@ -54,7 +57,12 @@ def prepare(endpoint: Endpoint, settings: Settings) -> PlainConnection:
         receives = endpoint.reactor.service(SharedReceives).join(*shape)
     else:
         receives = Receives(*shape, shared=False)
-    return PlainConnection(endpoint, receives, settings.max_buffered)
+    connection = PlainConnection(endpoint, receives, settings.max_buffered)
+    try:
+        yield connection
+    except BaseException:
+        connection.abort()
+        raise
 
 
 def parameters(settings: Settings) -> cm.Parameters:

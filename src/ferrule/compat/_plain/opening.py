@@ -4,7 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ferrule._address import Address, AddressLike, parse_address, parse_destination, parse_source
+from ferrule._address import (
+    Address,
+    AddressLike,
+    for_rdma,
+    parse_address,
+    parse_destination,
+    parse_source,
+)
 from ferrule._options import Buffer, check_count, check_private_data
 from ferrule._runtime.listening import Door
 from ferrule._runtime.reactor import Reactor, get_reactor
@@ -19,7 +26,7 @@ if TYPE_CHECKING:
 def start_listen(
     address: AddressLike, backlog: int, settings: Settings
 ) -> "Task[Door[PlainConnection]]":
-    local, backlog = _bare(parse_address(address)), check_count("backlog", backlog)
+    local, backlog = for_rdma(parse_address(address)), check_count("backlog", backlog)
     reactor = get_reactor()
     job: Job[Door[PlainConnection]] = Job(
         reactor, f"binding {local}", undo=lambda door: door.shutdown()
@@ -30,7 +37,7 @@ def start_listen(
 def start_connect(
     address: AddressLike, private_data: Buffer, source: AddressLike | None, settings: Settings
 ) -> "Task[PlainConnection]":
-    target, origin = _bare(parse_destination(address)), parse_source(source)
+    target, origin = for_rdma(parse_destination(address)), parse_source(source)
     data = check_private_data(private_data, settings.header.room.connect)
     reactor = get_reactor()
     job: Job[PlainConnection] = Job(
@@ -38,12 +45,6 @@ def start_connect(
     )
     set_step = functools.partial(setattr, job, "step")
     return job.start(_connect(reactor, target, origin, data, settings, set_step))
-
-
-def _bare(address: Address) -> Address:
-    if address.scheme not in (None, "rdma"):
-        raise ValueError(f"address {str(address)!r} is not for RDMA; write host:port")
-    return Address(address.host, address.port)
 
 
 async def _listen(

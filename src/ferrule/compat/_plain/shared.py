@@ -31,7 +31,8 @@ class FabricFacts:
         return self._endpoint.device_name or "", self._endpoint.port_number
 
     @property
-    def peer_fabric_address(self) -> FabricAddress:
+    def peer_fabric_address(self) -> FabricAddress | None:
+        """None only if XRC shares a queue pair on InfiniBand, where the kernel does not say."""
         return self._endpoint.fabric_address
 
     @property
@@ -82,7 +83,7 @@ class ConnectionBase(FabricFacts):
 
     def _start(self, step: str, verb: Any, *args: object) -> Task[None]:
         task: Task[None] = Task(self._inner.reactor, f"{step} {self.peer_address}")
-        self._inner.reactor.call_soon(verb, task, *args)
+        task.launch(verb, task, *args)
         return task
 
     def _start_send(self, data: Buffer) -> Task[None]:
@@ -91,16 +92,15 @@ class ConnectionBase(FabricFacts):
     def _start_recv(self) -> Task[bytearray]:
         return self._inner.messages.get(f"waiting for a message from {self.peer_address}")
 
-    def _land(self, task: Task[bytearray], into: memoryview) -> int:
-        size = len(task.value)
+    def _land(self, into: memoryview, message: bytearray) -> int:
+        size = len(message)
         if size > len(into):
-            task.give_back()
             raise BufferTooSmall(
                 f"message from {self.peer_address} has {size} bytes but the buffer holds "
                 f"{len(into)}; it is still queued, so receive it into a larger buffer",
                 size,
             )
-        into[:size] = task.value
+        into[:size] = message
         return size
 
     def _start_access(self, address: int, key: int, copy: bytearray, writing: bool) -> Task[None]:

@@ -1,9 +1,10 @@
 """Connections to libfabric's verbs provider, whose endpoint is of the type FI_EP_MSG."""
 
+import functools
 from typing import Unpack
 
 from ferrule._address import AddressLike
-from ferrule._engine.waiting import check_timeout, finish
+from ferrule._engine.waiting import perform
 from ferrule._options import BACKLOG, CONNECT_TIMEOUT, Buffer
 from ferrule._protocol.rdma_headers import LibfabricHeader
 from ferrule.compat._plain import blocking, opening, settings
@@ -27,9 +28,9 @@ def listen(
     **options: Unpack[settings.LibfabricOptions],
 ) -> Listener[Connection]:
     """Listens at `host:port` for `fi_connect`. With `xrc=True`, see docs/xrc.md."""
-    check_timeout(timeout)
-    task = opening.start_listen(address, backlog, settings.for_libfabric(options))
-    return Listener(finish(task, timeout), Connection)
+    arguments = address, backlog, settings.for_libfabric(options)
+    wrap = functools.partial(Listener, wrap=Connection)
+    return perform[opening.start_listen, arguments, timeout, wrap]
 
 
 def connect(
@@ -45,6 +46,5 @@ def connect(
     Raises `Rejected` if it says no, a plain ConnectionRefusedError if nobody is listening, and
     `TransportUnavailable` if no RDMA device reaches it.
     """
-    check_timeout(timeout)
-    task = opening.start_connect(address, private_data, source, settings.for_libfabric(options))
-    return Connection(finish(task, timeout))
+    arguments = address, private_data, source, settings.for_libfabric(options)
+    return perform[opening.start_connect, arguments, timeout, Connection]

@@ -1,7 +1,9 @@
 """UCX's connection managers, for threads."""
 
+import functools
+
 from ferrule._address import AddressLike
-from ferrule._engine.waiting import check_timeout, finish
+from ferrule._engine.waiting import check_timeout, finish, perform
 from ferrule._fronts import blocking
 from ferrule._fronts.closing import Closing
 from ferrule._options import BACKLOG, CLOSE_TIMEOUT, CONNECT_TIMEOUT, Buffer
@@ -38,8 +40,8 @@ class Request(blocking.Request[Connection], UcxRequest):
 class Listener(blocking.Listener[Connection]):
     def next_request(self, *, timeout: float | None = None) -> Request:
         """Returns the caller that has waited longest."""
-        check_timeout(timeout)
-        return Request(finish(self._door.next_request(), timeout), Connection, self)
+        wrap = functools.partial(Request, wrap=Connection, listener=self)
+        return perform[self._door.next_request, (), timeout, wrap]
 
 
 def listen(
@@ -51,10 +53,9 @@ def listen(
     handshake_timeout: float = DEFAULTS.handshake_timeout,
 ) -> Listener:
     """Listens for UCX's socket connection manager at tcp://, or for its RDMA one at rdma://."""
-    check_timeout(timeout)
     options = _handshake.parse_timeouts(peer_timeout, handshake_timeout)
-    door = finish(_handshake.start_listen(address, backlog, options), timeout)
-    return Listener(door, Connection)
+    wrap = functools.partial(Listener, wrap=Connection)
+    return perform[_handshake.start_listen, (address, backlog, options), timeout, wrap]
 
 
 def connect(
@@ -71,6 +72,5 @@ def connect(
     With `confirm=False` the server waits until the caller has read its data and calls `confirm`.
     Raises `Rejected`, a plain ConnectionRefusedError if nobody is listening, or `MessageTooLarge`.
     """
-    check_timeout(timeout)
-    task = _handshake.start_connect(address, private_data, source, confirm, peer_timeout)
-    return Connection(finish(task, timeout))
+    arguments = address, private_data, source, confirm, peer_timeout
+    return perform[_handshake.start_connect, arguments, timeout, Connection]

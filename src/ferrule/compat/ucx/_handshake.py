@@ -2,6 +2,7 @@
 
 from ferrule._address import Address, AddressLike, parse_address, parse_destination, parse_source
 from ferrule._options import Buffer, Options, check_count, check_private_data, check_seconds
+from ferrule._protocol.fabric_address import FabricAddress
 from ferrule._protocol.operation import Operation, finished
 from ferrule._runtime.listening import Caller, Door
 from ferrule._runtime.reactor import get_reactor
@@ -57,7 +58,13 @@ class UcxRequest:
     _caller: Caller[Session]
 
     @property
-    def peer_fabric_address(self) -> object:
+    def device(self) -> tuple[str, int] | None:
+        """The name of the local RDMA device, and the number of its port. None with tcp://."""
+        assert isinstance(self._caller, SessionCaller)
+        return self._caller.device
+
+    @property
+    def peer_fabric_address(self) -> FabricAddress | None:
         """Where the client is on the RDMA fabric. None with tcp://."""
         assert isinstance(self._caller, SessionCaller)
         return self._caller.peer_fabric_address
@@ -93,7 +100,7 @@ class ConnectionBase:
         return self._session.peer_address
 
     @property
-    def peer_fabric_address(self) -> object:
+    def peer_fabric_address(self) -> FabricAddress | None:
         """Where the peer is on the RDMA fabric. None with tcp://."""
         return self._session.peer_fabric_address
 

@@ -39,6 +39,7 @@ class RdmaSession(Session):
 class UcxCaller(RdmaCaller[Session], SessionCaller):
     def __init__(self, door: RdmaDoor[Session], endpoint: Endpoint) -> None:
         super().__init__(door, endpoint)
+        self.device = endpoint.device.name, endpoint.port_number
         self.peer_fabric_address = endpoint.fabric_address
 
 

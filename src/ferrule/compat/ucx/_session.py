@@ -11,6 +11,7 @@ from typing import Protocol
 from ferrule._address import Address
 from ferrule._errors import Closed, Error, fresh_copy
 from ferrule._options import Options
+from ferrule._protocol.fabric_address import FabricAddress
 from ferrule._protocol.operation import Operation
 from ferrule._runtime.listening import Caller, Door
 from ferrule._runtime.reactor import Reactor, log
@@ -27,7 +28,7 @@ class Session(abc.ABC):
     """
 
     transport: str
-    peer_fabric_address: object = None
+    peer_fabric_address: FabricAddress | None = None
 
     def __init__(
         self,
@@ -93,7 +94,7 @@ class Session(abc.ABC):
 
     def wait_closed(self) -> Task[None]:
         task: Task[None] = Task(self.reactor, f"waiting for {self.peer_address} to disconnect")
-        self.reactor.call_soon(self._watch, task)
+        task.launch(self._watch, task)
         return task
 
     def close(self) -> Task[None]:
@@ -128,7 +129,8 @@ class Session(abc.ABC):
 class SessionCaller(Caller[Session]):
     """Its `send_accept` returns once the client has confirmed."""
 
-    peer_fabric_address: object = None
+    device: tuple[str, int] | None = None
+    peer_fabric_address: FabricAddress | None = None
 
 
 class Manager(Protocol):

@@ -3,10 +3,11 @@
 InfiniBand and RoCE pad private data with zeros, and here the receiver sees them.
 """
 
+import functools
 from typing import Unpack
 
 from ferrule._address import AddressLike
-from ferrule._engine.waiting import check_timeout, finish
+from ferrule._engine.waiting import perform
 from ferrule._options import BACKLOG, CONNECT_TIMEOUT, Buffer
 from ferrule._protocol.rdma_headers import Header
 from ferrule.compat._plain import opening, settings
@@ -36,9 +37,9 @@ def listen(
     **options: Unpack[settings.VerbsOptions],
 ) -> Listener[Connection]:
     """Listens at `host:port` for `rdma_connect`."""
-    check_timeout(timeout)
-    task = opening.start_listen(address, backlog, settings.for_verbs(options))
-    return Listener(finish(task, timeout), Connection)
+    arguments = address, backlog, settings.for_verbs(options)
+    wrap = functools.partial(Listener, wrap=Connection)
+    return perform[opening.start_listen, arguments, timeout, wrap]
 
 
 def connect(
@@ -54,6 +55,5 @@ def connect(
     Raises `Rejected` if it says no, a plain ConnectionRefusedError if nobody is listening, and
     `TransportUnavailable` if no RDMA device reaches it.
     """
-    check_timeout(timeout)
-    task = opening.start_connect(address, private_data, source, settings.for_verbs(options))
-    return Connection(finish(task, timeout))
+    arguments = address, private_data, source, settings.for_verbs(options)
+    return perform[opening.start_connect, arguments, timeout, Connection]

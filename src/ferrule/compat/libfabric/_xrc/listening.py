@@ -22,8 +22,6 @@ from ferrule.compat._plain.settings import Settings
 from ferrule.compat.libfabric._xrc import sharing
 from ferrule.compat.libfabric._xrc.negotiation import Negotiation, fields_of, remember
 
-_PORT_TRIES = 16
-
 
 class Gate:
     """Two passive ids on one port. It deals with repeats, and with requests that cannot be met."""
@@ -99,7 +97,7 @@ async def open_gate(reactor: Reactor, address: Address, backlog: int) -> Gate:
                 return Gate(connected, shared)
         except OSError as error:
             tries += 1
-            if error.errno != errno.EADDRINUSE or address.port or tries == _PORT_TRIES:
+            if error.errno != errno.EADDRINUSE or address.port or tries == starting.PORT_TRIES:
                 raise
 
 

@@ -25,8 +25,8 @@ from ferrule._protocol.xrc import (
 )
 from ferrule._runtime.reactor import ClosableT, Reactor, Timer, log
 from ferrule._runtime.tasks import Job, Task, when_finished
-from ferrule._transports.rdma import cm, xrc
-from ferrule._transports.rdma.endpoints import Endpoint
+from ferrule._transports.rdma import cm, sockaddr, xrc
+from ferrule._transports.rdma.endpoints import Endpoint, Holder
 from ferrule._transports.rdma.plain import PlainConnection
 from ferrule._transports.rdma.receives import Receives
 from ferrule.compat._plain import handshake
@@ -55,6 +55,7 @@ class Negotiation:
     _receives: Receives
     _domain: xrc.XrcDomain
     _queue: xrc.ReceiveQueue
+    _sentry: Holder
     _original: Endpoint
     _request: Endpoint  # of the half that this side accepts
     _sending: SharedPair
@@ -83,6 +84,9 @@ class Negotiation:
         self._queue = self.hold(xrc.ReceiveQueue(self._receives.domain, self._domain, depth))
         for slot in range(depth):
             self._receives.post(slot, self._queue)
+        # Only an id is told when its device goes, and the others end with the negotiation.
+        self._sentry = self.hold(Holder(self.reactor, XrcHeader()))
+        self._sentry.bind(sockaddr.without_port(endpoint.id.local_address))
 
     def dial(self, source: Address | None, tag: int, data: bytes) -> None:
         self._run(Event.ORIGINAL_UP, self._dial_half(self.peer, source, False, tag, data))
@@ -164,6 +168,8 @@ class Negotiation:
         connection = XrcConnection(
             self._original, *receiving, *sending, self._held.pop_all(), self.settings.max_buffered
         )
+        lost = PeerLost(f"lost the connection to {self.peer}: its RDMA device or address has gone")
+        self._sentry.when_ended(lambda: connection.lose(lost))
         self.done.complete(connection)
 
     def _half_is_up(self, endpoint: Endpoint) -> None:
