@@ -51,7 +51,6 @@ def prepare(scratch):
     if prefix := os.environ.get("FERRULE_LIBFABRIC_PREFIX"):  # of another installation
         command += [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib"]
     subprocess.run(command, check=True)
-    (scratch / "fi_pingpong").symlink_to(f"{prefix or '/usr'}/bin/fi_pingpong")
 
 
 def start(provider, arguments, scratch, **popen_options):
