@@ -18,6 +18,7 @@ from benchmarks.worker import page_aligned
 ROOT = Path(__file__).parents[1]
 # Spares the peers that allocate for each message from faulting in fresh pages.
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**27), "MALLOC_TRIM_THRESHOLD_": str(2**29)}
+QUIET = {"OPENBLAS_NUM_THREADS": "1"}  # its threads spin for a while when NumPy is imported
 
 
 def missing(name):
@@ -30,10 +31,11 @@ def missing(name):
 
 
 def run(name, transport, seconds, case="standard", placement="apart"):
+    environment = os.environ | MALLOC | QUIET
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         worker = [sys.executable, "-m", "benchmarks.worker", case, placement, name, transport]
         children = [
-            subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | MALLOC, cwd=ROOT)
+            subprocess.Popen(command, stdout=log, stderr=log, env=environment, cwd=ROOT)
             for command in PEERS[name].commands([*worker, str(seconds), folder])
         ]
         deadline = time.monotonic() + 120 + 100 * seconds

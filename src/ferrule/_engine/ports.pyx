@@ -10,7 +10,7 @@ from libc.stdint cimport uint64_t
 
 from ferrule._engine.channel cimport Channel
 from ferrule._engine.waiting cimport (
-    channels_to_drive, check_timeout, finish, spin_for, spin_for_any,
+    channels_to_drive, check_timeout, finish, poll_for, spin_for, spin_for_any,
 )
 from ferrule._protocol.buffers cimport check_tag, hold_contiguous
 from ferrule._protocol.native cimport monotonic
@@ -41,15 +41,22 @@ cdef inline uint64_t tag_number(tag) except? 1:
     return 0 if tag is ZERO else check_tag(tag)
 
 
-cdef inline object take(Channel channel, uint64_t tag, Mode mode, buffer, double limit):
+cdef inline object take(Channel channel, uint64_t tag, Mode mode, buffer, double limit, bint task):
     cdef Py_buffer view
-    if mode != INTO:
-        return channel.take(tag, mode, NULL, limit) if buffer is None else None
-    hold_contiguous(buffer, &view, True)
+    if mode == INTO:
+        hold_contiguous(buffer, &view, True)
+    elif buffer is not None:
+        return None
     try:
-        return channel.take(tag, mode, &view, limit)
+        contents = channel.take(tag, mode, &view, limit)
+        if contents is not None:
+            return contents
+        if task:
+            limit = min(limit, share_ends - monotonic())
+        return poll_for(channel, tag, mode, &view, limit)
     finally:
-        PyBuffer_Release(&view)
+        if mode == INTO:
+            PyBuffer_Release(&view)
 
 
 cdef class Sender:
@@ -74,8 +81,9 @@ cdef class Sender:
 
 @cython.final
 cdef class Port:
-    """Receiving is spelt as a subscript, not a call: Python raises a pending Ctrl-C as a call
-    into C returns, which would drop the message, but it lets a subscript's value through.
+    """Receiving is spelt `port[buffer:tag:timeout]`, not as a call: Python raises a pending
+    Ctrl-C as a call into C returns, which would drop the message, but it lets a subscript's value
+    through. A slice is cheaper to make than a tuple.
     """
 
     cdef Channel channel
@@ -85,10 +93,10 @@ cdef class Port:
         self.channel = channel
         self.mode = {"whole": WHOLE, "into": INTO, "parts": PARTS}[kind]
 
-    def __getitem__(self, tuple arguments):
-        buffer, tag, timeout = arguments
+    def __getitem__(self, slice arguments not None):
+        buffer, tag, timeout = arguments.start, arguments.stop, arguments.step
         cdef uint64_t number = tag_number(tag)
-        contents = take(self.channel, number, self.mode, buffer, seconds(timeout))
+        contents = take(self.channel, number, self.mode, buffer, seconds(timeout), False)
         if contents is None:
             return finish(self.channel.post(number, self.mode, buffer, True), timeout)
         return contents
@@ -98,7 +106,7 @@ cdef class Port:
         cdef uint64_t number = tag_number(tag)
         cdef double limit = seconds(timeout)
         if share_left():
-            contents = take(self.channel, number, self.mode, buffer, limit)
+            contents = take(self.channel, number, self.mode, buffer, limit, True)
             if contents is not None:
                 return contents
         return self.channel.post(number, self.mode, buffer, True)

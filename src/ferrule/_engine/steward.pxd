@@ -11,8 +11,9 @@ cdef class Steward(Poller):
     cdef readonly set members
     cdef list hot
     cdef int ticker
-    cdef bint ticking
+    cdef long period  # of the ticker, or 0
+    cdef long calm_ticks
     cdef bint sweeping
     cdef dict loops
 
-    cdef void set_ticking(self, bint ticking) noexcept
+    cdef void set_period(self, long nanoseconds) noexcept

@@ -28,7 +28,10 @@ cdef extern from "<sys/timerfd.h>" nogil:
     int timerfd_create(int clock, int flags)
     int timerfd_settime(int fd, int flags, itimerspec* new, itimerspec* old)
 
-cdef long TICK_NANOSECONDS = 2_000_000
+cdef long TICK = 2_000_000  # nanoseconds
+# Each tick takes the GIL from a busy caller, so they slow down while nothing changes.
+cdef long SLOWEST_TICK = 12_000_000
+cdef long TICKS_PER_STEP = 16
 cdef double SWEEP = 0.1
 
 
@@ -75,7 +78,8 @@ cdef class Steward(Poller):
         channel.hot = True
         self.hot.append(channel)
         channel.remove_watcher(self)
-        self.set_ticking(True)
+        self.calm_ticks = 0
+        self.set_period(TICK)
         return 0
 
     cdef int note_end(self, Channel channel, error) except -1:
@@ -94,12 +98,12 @@ cdef class Steward(Poller):
             logger = logger.parent
         return logger.level
 
-    cdef void set_ticking(self, bint ticking) noexcept:
+    cdef void set_period(self, long nanoseconds) noexcept:
         """A timer of the kernel's, so that starting it does not wake the service thread."""
         cdef itimerspec period
-        if ticking != self.ticking:
-            self.ticking = ticking
-            period.it_value.tv_sec, period.it_value.tv_nsec = 0, TICK_NANOSECONDS * ticking
+        if nanoseconds != self.period:
+            self.period = nanoseconds
+            period.it_value.tv_sec, period.it_value.tv_nsec = 0, nanoseconds
             period.it_interval = period.it_value
             timerfd_settime(self.ticker, 0, &period, NULL)
 
@@ -107,6 +111,7 @@ cdef class Steward(Poller):
         cdef Channel channel
         cdef list channels = self.hot
         cdef uint64_t expirations
+        cdef long period
         unistd.read(self.ticker, &expirations, sizeof(expirations))
         self.hot = []
         for channel in channels:
@@ -114,10 +119,12 @@ cdef class Steward(Poller):
                 channel.attended = False
                 self.hot.append(channel)
                 continue
-            channel.hot = False
+            channel.hot, self.calm_ticks = False, 0
             if not channel.keepers:
                 self.watch(channel)
-        self.set_ticking(len(self.hot) > 0)
+        self.calm_ticks += 1
+        period = min(TICK * (1 + self.calm_ticks // TICKS_PER_STEP), SLOWEST_TICK)
+        self.set_period(period if self.hot else 0)
 
     def watch(self, Channel channel):
         if not channel.hot and self not in channel.watchers:

@@ -1,8 +1,12 @@
+from libc.stdint cimport uint64_t
+
 from ferrule._engine.channel cimport Channel
 from ferrule._protocol.operation cimport Operation
+from ferrule._protocol.receiving cimport Mode
 
 
 cpdef double check_timeout(timeout) except -1
+cdef object poll_for(Channel channel, uint64_t tag, Mode mode, Py_buffer* view, double limit)
 cdef bint spin_for(Operation operation, double deadline) except -1
 cdef list spin_for_any(list operations, list channels, double deadline)
 cdef list channels_to_drive(list operations)

@@ -23,7 +23,12 @@ cdef double NAP = 60.0
 cdef double NAP_WITHOUT_BELL = 0.001
 cdef Py_ssize_t FEW = 8
 cdef int SPIN_MIDWAY = 4
+cdef int LOST_THE_CORE = 20  # times `spin`; polling that took so long was no better than sleeping
+cdef double MAX_POLL = 100e-6  # without an operation, and so without a look at signals
+cdef double IDLE_YIELD = 1.5e-6  # a yield that takes longer has run something else
+cdef double YIELD_INTERVAL = 5e-6
 
+cdef double next_yield = 0
 cdef object threads = threading.local()
 
 
@@ -127,9 +132,36 @@ cpdef double check_timeout(timeout) except -1:
     return seconds
 
 
-cdef inline void let_others_run() noexcept:
-    with nogil:
-        sched_yield()
+cdef void let_others_run(double now) noexcept:
+    """Between polls. While nobody else wants the core, that is worth asking only now and then."""
+    global next_yield
+    cdef double after
+    if now >= next_yield:
+        with nogil:
+            sched_yield()
+        after = monotonic()
+        next_yield = after + YIELD_INTERVAL if after - now < IDLE_YIELD else 0
+
+
+cdef object poll_for(Channel channel, uint64_t tag, Mode mode, Py_buffer* view, double limit):
+    """After `take` has failed: the message, if it comes soon and needs no operation, or None."""
+    cdef double start, now
+    limit = min(limit, channel.spin, MAX_POLL)
+    if limit <= 0 or channel.spins.skips or not channel.only_lacks_input():
+        return None
+    push_all()
+    start = now = monotonic()
+    while now - start < limit:
+        let_others_run(now)
+        contents = channel.take(tag, mode, view, 0)
+        now = monotonic()
+        if contents is not None or not channel.only_lacks_input():
+            note_outcome(&channel.spins, now - start < LOST_THE_CORE * channel.spin)
+            return contents
+    if limit == channel.spin:
+        note_outcome(&channel.spins, False)
+        channel.spins.skips += 1  # for the wait that follows
+    return None
 
 
 cdef bint spin_for(Operation operation, double deadline) except -1:
@@ -143,8 +175,7 @@ cdef bint spin_for(Operation operation, double deadline) except -1:
         channel.drive(operation, False)
         now = monotonic()
         if polled and (operation.finished or channel.moves != moves):
-            # Having lost the core to a busy process for a while is no better than sleeping.
-            note_outcome(&channel.spins, now - idle_since < 20 * channel.spin)
+            note_outcome(&channel.spins, now - idle_since < LOST_THE_CORE * channel.spin)
             polled = False
         if operation.finished or now >= deadline:
             return operation.finished
@@ -162,7 +193,7 @@ cdef bint spin_for(Operation operation, double deadline) except -1:
         elif now - idle_since > channel.spin * (SPIN_MIDWAY if midway else 1):
             note_outcome(&channel.spins, False)
             return False
-        let_others_run()
+        let_others_run(now)
 
 
 cpdef list finished_among(list operations):
@@ -206,7 +237,7 @@ cdef list spin_for_any(list operations, list channels, double deadline):
             idle_since = now
             PyErr_CheckSignals()
         else:
-            let_others_run()
+            let_others_run(now)
 
 
 cpdef bint wait(Operation operation, double limit) except -1:

@@ -86,20 +86,22 @@ class Connection(ConnectionBase, Sender):
     or become unreachable. Receives first return the messages that had arrived.
     """
 
+    __slots__ = ("_into", "_whole")  # which Python looks up faster
+
     def __init__(self, channel: Channel) -> None:
         Sender.__init__(self, channel)
         ConnectionBase.__init__(self, channel)
 
     def recv(self, *, tag: int = 0, timeout: float | None = None) -> bytearray:
         """Returns the next message with this tag. A timeout loses nothing."""
-        return self._whole[None, tag, timeout]
+        return self._whole[None:tag:timeout]
 
     def recv_into(self, buffer: Buffer, *, tag: int = 0, timeout: float | None = None) -> int:
         """Puts the next message with this tag in a contiguous buffer, and returns its size.
 
         After `BufferTooSmall` or a timeout the message is still queued.
         """
-        return self._into[buffer, tag, timeout]
+        return self._into[buffer:tag:timeout]
 
     def send_parts(
         self, buffers: Iterable[Buffer], *, tag: int = 0, timeout: float | None = None
@@ -109,7 +111,7 @@ class Connection(ConnectionBase, Sender):
 
     def recv_parts(self, *, tag: int = 0, timeout: float | None = None) -> list[bytearray]:
         """Returns the parts of the next message with this tag. A plain message has one."""
-        return self._parts[None, tag, timeout]
+        return self._parts[None:tag:timeout]
 
     def send_array(self, array: Any, *, tag: int = 0, timeout: float | None = None) -> None:
         """Sends a NumPy array or a CPU DLPack tensor, with its dtype and shape.
@@ -120,7 +122,7 @@ class Connection(ConnectionBase, Sender):
 
     def recv_array(self, *, tag: int = 0, timeout: float | None = None) -> "NDArray[Any]":
         """Returns a new, writable array. Any other message raises ValueError and stays queued."""
-        return self._arrays[_arrays.decode, tag, timeout]
+        return self._arrays[_arrays.decode : tag : timeout]
 
     def probe(self, *, tag: int | AnyTag = ANY, timeout: float | None = None) -> MessageInfo:
         """Returns the tag and size of the next message, which stays queued."""

@@ -20,7 +20,11 @@ static inline int compare_and_swap(uint64_t *p, uint64_t old, uint64_t v) {
     return __atomic_compare_exchange_n(p, &old, v, 0, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
 }
 
-static inline void prefetch_for_write(void *p) {
+static inline void prefetch(void *p, int for_write) {
+    if (!for_write) {
+        __builtin_prefetch(p);
+        return;
+    }
 #if defined(__x86_64__)
     __asm__ volatile("prefetchw %0" : : "m"(*(char *)p));
 #else

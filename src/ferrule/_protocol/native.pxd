@@ -7,7 +7,7 @@ cdef extern from "native.h" nogil:
     uint64_t exchange(uint64_t* word, uint64_t value)
     bint compare_and_swap(uint64_t* word, uint64_t old, uint64_t value)
     void full_fence()
-    void prefetch_for_write(void* line)
+    void prefetch(void* line, bint for_write)
     void cpu_relax()
     enum: LONG_COPY_BETWEEN_CORES
     void copy_from_peer(char* into, const char* data, size_t size)

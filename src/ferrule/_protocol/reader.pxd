@@ -24,6 +24,7 @@ cdef class Reader:
     cdef Py_ssize_t body_left
     cdef Py_ssize_t loan_size
     cdef Py_ssize_t loan_fetched
+    cdef bint dry  # `take_at_once` found the link empty
     cdef bint peer_closed
     cdef bint peer_saw_close
 

@@ -57,6 +57,7 @@ cdef class Reader:
         cdef Header header
         cdef char* data
         cdef Py_ssize_t size, available = self.link.peek(&data)
+        self.dry = available == 0
         if available < HEADER_SIZE:
             return None
         memcpy(&header, data, HEADER_SIZE)  # the peer may be able to change the original

@@ -11,6 +11,7 @@ cdef class Verbs(Session):
     cdef Operation start_send(self, Send send, uint64_t tag)
     cdef int check_size(self, Py_ssize_t size) except -1
     cdef object take(self, uint64_t tag, Mode mode, Py_buffer* view, double patience)
+    cdef bint only_lacks_input(self) noexcept
     cdef object take_from_link(self, uint64_t tag, Mode mode, Py_buffer* view, double patience)
     cdef int await_input(self, double patience) except -1
     cdef Receive post(self, uint64_t tag, Mode mode, buffer, bint holds)

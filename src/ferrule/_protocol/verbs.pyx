@@ -125,6 +125,7 @@ cdef class Verbs(Session):
         cdef Mailbox box
         self.enter()
         try:
+            self.reader.dry = False
             if self.aborted:
                 self.check_open()
             box = self.inbox.find(tag)
@@ -143,6 +144,12 @@ cdef class Verbs(Session):
             return contents
         finally:
             self.leave()
+
+    cdef bint only_lacks_input(self) noexcept:
+        """After `take` has failed: whether a turn would find nothing to do either."""
+        return self.reader.dry and self.link.ended is None and not (
+            self.outbox.writing() or self.outbox.moving is not None or self.access.busy
+        )
 
     cdef object take_from_link(self, uint64_t tag, Mode mode, Py_buffer* view, double patience):
         try:

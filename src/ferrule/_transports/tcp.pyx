@@ -11,7 +11,9 @@ from posix.uio cimport iovec, readv
 
 from ferrule._protocol.link cimport Link
 from ferrule._protocol.native cimport monotonic
-from ferrule._protocol.system cimport MSG_DONTWAIT, MSG_NOSIGNAL, POLLIN, POLLOUT, is_passing, recv
+from ferrule._protocol.system cimport (
+    MSG_DONTWAIT, MSG_NOSIGNAL, POLLIN, POLLOUT, is_passing, is_ready, recv,
+)
 from ferrule._transports.gather cimport Gather, add_to, close_gather, open_gather, push
 
 
@@ -55,6 +57,7 @@ cdef class TcpLink(Link):
     cdef char* stage
     cdef Py_ssize_t stage_start
     cdef Py_ssize_t staged
+    cdef bint dry  # the last read of a body emptied the socket
     cdef bint stage_used  # since the last check
     cdef Gather gather
     cdef int burst
@@ -147,6 +150,9 @@ cdef class TcpLink(Link):
         cdef int error
         if self.staged or room < DIRECT_READ or self.ended is not None:
             return Link.read(self, into, room)
+        # Polling by reading would hold the socket's lock against the packets of a long body.
+        if self.dry and self.lost is None and not is_ready(self.fd, POLLIN):
+            return 0
         self.need_stage()
         pieces[0] = iovec(into, room)
         pieces[1] = iovec(self.stage, AFTER_BODY)
@@ -157,6 +163,7 @@ cdef class TcpLink(Link):
         else:
             count = readv(self.fd, pieces, 2)
             error = errno
+        self.dry = count < room
         count = self.received(count, error)
         self.stage_start, self.staged = 0, max(0, count - room)
         return min(count, room)

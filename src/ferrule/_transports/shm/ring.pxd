@@ -16,6 +16,7 @@ cdef class RingLink(Link):
 
     cdef uint64_t slots_read, slots_reported
     cdef uint64_t bulk_read, bulk_reported
+    cdef uint64_t behind  # records read since the ring was last seen empty
     cdef char* record
     cdef Py_ssize_t record_left
     cdef Py_ssize_t record_bulk

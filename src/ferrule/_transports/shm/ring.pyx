@@ -16,8 +16,8 @@ from posix.mman cimport (
 from posix.uio cimport iovec
 
 from ferrule._protocol.native cimport (
-    LONG_COPY_BETWEEN_CORES, end_streaming, full_fence, load_acquire, prefetch_for_write,
-    store_release, stream_to_peer,
+    LONG_COPY_BETWEEN_CORES, end_streaming, full_fence, load_acquire, prefetch, store_release,
+    stream_to_peer,
 )
 from ferrule._protocol.system cimport MSG_DONTWAIT, POLLIN, is_passing, recv
 from ferrule._transports.shm.layout cimport BULK, FOR_INPUT, FOR_ROOM, INLINE, SLOTS, Slot, wake
@@ -37,6 +37,11 @@ cdef enum:
 
 cdef inline Py_ssize_t in_units(Py_ssize_t size) noexcept:
     return (size + UNIT - 1) & -UNIT
+
+
+cdef inline void prefetch_slot(Slot* slot, bint for_write) noexcept:
+    prefetch(slot, for_write)
+    prefetch(<char*>slot + LINE, for_write)
 
 
 cdef class RingLink(Link):
@@ -106,9 +111,7 @@ cdef class RingLink(Link):
             wake(self.theirs, self.fd, FOR_INPUT)
             if self.slots_written + LOOK_AHEAD < self.slots_free_until:
                 # The fence would otherwise wait for these lines on a later write.
-                slot = &self.ours.slots[(self.slots_written + LOOK_AHEAD) % SLOTS]
-                prefetch_for_write(slot)
-                prefetch_for_write(<char*>slot + LINE)
+                prefetch_slot(&self.ours.slots[(self.slots_written + LOOK_AHEAD) % SLOTS], True)
         return written
 
     cdef Py_ssize_t peek(self, char** data) except -1:
@@ -119,9 +122,13 @@ cdef class RingLink(Link):
             slot = &self.theirs.slots[self.slots_read % SLOTS]
             stamp = load_acquire(&slot.stamp)
             if <uint32_t>stamp != <uint32_t>(self.slots_read + 1):
+                self.behind = 0
                 if self.hung_up:
                     self.ended = "it died or aborted"
                 return 0
+            self.behind += 1
+            if self.behind > LOOK_AHEAD:  # any sooner would take the lines from under the writer
+                prefetch_slot(&self.theirs.slots[(self.slots_read + LOOK_AHEAD) % SLOTS], False)
             size = stamp >> 32
             if size == 0 or (size > INLINE and self.bulk_read % BULK + size > BULK):
                 raise ProtocolError(f"it put a record of {size} bytes in shared memory")
