@@ -73,8 +73,9 @@ def serve_tags(transport, count):
 
 def serve_callers(transport, _count):
     if transport != "asyncio":
-        for request in listen(transport):
-            request.accept().close()
+        listener = listen(transport)
+        while True:
+            listener.accept().close()
 
     async def main():
         listener = await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1", 0)

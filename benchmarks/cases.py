@@ -2,12 +2,13 @@
 
 import argparse
 import multiprocessing
+import os
 import statistics
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
 from benchmarks import alone
-from benchmarks.running import memcpy, missing, run
+from benchmarks.running import MALLOC, QUIET, memcpy, missing, run
 from benchmarks.tables import print_table
 from benchmarks.worker import SWEEP, window_for
 
@@ -42,11 +43,18 @@ def varied(function, values):
 
 
 def copies():
-    return {f"into {size}": memcpy(size, window_for(size), 0.02) for size in SWEEP[10:]}
+    return {
+        f"{kind} {size}": memcpy(size, window_for(size), 0.02, new=kind == "recv")
+        for size in SWEEP[10:]
+        for kind in ("into", "recv")
+    }
 
 
 CASES = {
-    "sizes": {**beside(OURS + MPI, partial(run, seconds=0.03, case="sweep")), "memcpy": copies},
+    "sizes": {
+        **beside(OURS + MPI, partial(run, seconds=0.03, case="sweep")),
+        "memcpy": partial(in_new_process, copies),
+    },
     "one-core": beside(OURS + SOCKETS, partial(run, seconds=0.3, case="crowded", placement="one")),
     "eight-processes": beside(OURS + SOCKETS, four_pairs),
     "paced": beside(OURS + SOCKETS, partial(run, seconds=0.4, case="paced")),
@@ -120,6 +128,7 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"unknown cases {sorted(unknown)}")
+    os.environ.update(MALLOC | QUIET)
     alone.allow_many_descriptors()
     for case in args.cases or CASES:
         rounds = {label: [] for label in CASES[case]}

@@ -53,12 +53,15 @@ def run(name, transport, seconds, case="standard", placement="apart"):
         raise RuntimeError(f"{name} over {transport} failed: {errors or text[-300:] or 'no end'}")
 
 
-def memcpy(size, window, seconds):
-    """A limit, in GB/s: one core copying the same windows within one process."""
+def memcpy(size, window, seconds, *, new=False):
+    """A limit, in GB/s: one core copying the same windows, or into `new` arrays."""
     rows = page_aligned(window, size), page_aligned(window, size)
     times = [time.perf_counter()]
     while times[-1] < times[0] + seconds or len(times) < 4:
         for target, source in zip(*rows, strict=True):
-            target[:] = source
+            if new:
+                source.copy()
+            else:
+                target[:] = source
         times.append(time.perf_counter())
     return size * window / np.median(np.diff(times)) / 1e9

@@ -1,7 +1,7 @@
 """Addresses: what users may write, and what they get back."""
 
+import functools
 import re
-import socket
 from typing import TypeAlias
 
 SCHEMES = ("tcp", "shm", "rdma")
@@ -49,17 +49,23 @@ AddressLike: TypeAlias = Address | str | tuple[str, int]
 
 def parse_address(value: AddressLike) -> Address:
     """Raises ValueError naming the part at fault."""
-    scheme = None
+    if isinstance(value, str):
+        return _parse_text(value)
     if isinstance(value, Address):
-        host, port, scheme = value.host, value.port, value.scheme
-    elif isinstance(value, str):
-        scheme, host, port = _split(value)
-    elif isinstance(value, tuple | list):
-        if len(value) != 2:
-            raise ValueError(f"address {value!r} must have two items, a host and a port")
-        host, port = value
-    else:
+        return _checked(value, value.scheme, value.host, value.port)
+    if not isinstance(value, tuple | list):
         raise TypeError(f"an address is a string or (host, port), not {type(value).__name__}")
+    if len(value) != 2:
+        raise ValueError(f"address {value!r} must have two items, a host and a port")
+    return _checked(value, None, *value)
+
+
+@functools.lru_cache(maxsize=256)
+def _parse_text(value: str) -> Address:
+    return _checked(value, *_split(value))
+
+
+def _checked(value: object, scheme: str | None, host: object, port: object) -> Address:
     if scheme is not None and scheme not in SCHEMES:
         raise ValueError(f"address {value!r} has the scheme {scheme!r}; use tcp, shm or rdma")
     if isinstance(port, bool) or not isinstance(port, int) or not 0 <= port <= 65535:
@@ -124,6 +130,8 @@ def _is_ipv6(host: str) -> bool:
 
 
 def _is_numeric(host: str, *, ipv6: bool) -> bool:
+    import socket  # here, to keep `import ferrule` light
+
     try:
         socket.inet_pton(socket.AF_INET6 if ipv6 else socket.AF_INET, host)
     except (OSError, ValueError):

@@ -35,6 +35,7 @@ from ferrule._runtime.listening import Caller, Door
 from ferrule._runtime.reactor import READABLE, Reactor, Timer, log
 from ferrule._runtime.tasks import Job, outcome
 from ferrule._transports.opening import Opened
+from ferrule._transports.tcp import keep_alive
 
 C = TypeVar("C")
 
@@ -139,11 +140,14 @@ class _Greeted(Caller[C]):
         return self._server
 
     async def send_accept(self, private_data: bytes) -> C:
-        with contextlib.closing(self._stop_watching()) as server:
+        server = self._stop_watching()
+        try:
             name = "tcp" if server.link is None else server.link.name
             server.say(Kind.ACCEPT, encode_note(TRANSPORT_CODES[name], private_data))
             server.flush()
             return self._finish(server.conclude(self._hello, self.private_data))
+        finally:
+            server.close()
 
     def send_reject(self, private_data: bytes) -> None:
         with contextlib.closing(self._stop_watching()) as server, contextlib.suppress(PeerLost):
@@ -210,7 +214,8 @@ class TcpDoor(Door[C], Generic[C]):
             del self._greetings[job]
             self.announce(caller)
             # A call that is waiting in accept() answers first, and saves a packet.
-            self.reactor.call_soon(caller.wait_for_answer)
+            if caller in self.unanswered:
+                self.reactor.call_soon(caller.wait_for_answer)
         finally:
             self._greetings.pop(job, None)
             self.room_changed()
@@ -251,4 +256,5 @@ async def open_tcp_door(
         if all(obstacles):
             raise TransportUnavailable(f"cannot listen on {address}: {obstacles[0]}")
     sock = await sockets.bind(reactor, address, backlog)
+    keep_alive(sock.fileno(), options.peer_timeout)  # accepted sockets inherit it
     return TcpDoor(reactor, sock, address.scheme, backlog, options, finish, discard)

@@ -228,7 +228,13 @@ cdef class Channel(Verbs):
         return True
 
     def close_soon(self):
-        self.call_soon(self.close)
+        self.call_soon(self.close_unattended)
+
+    def close_unattended(self):
+        """Nobody will wait for the peer's answer, so the steward watches for it at once."""
+        self.close()
+        self.hot = False
+        self.steward.watch(self)
 
     def shutdown(self):
         return self.close()

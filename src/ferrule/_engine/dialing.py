@@ -28,6 +28,7 @@ from ferrule._runtime import sockets
 from ferrule._runtime.reactor import Reactor, log
 from ferrule._runtime.tasks import Job, outcome
 from ferrule._transports.opening import Opened
+from ferrule._transports.tcp import keep_alive
 
 # A transport that does not answer, as behind a firewall, must leave time for the next one.
 _JOIN_SHARE = 0.4
@@ -74,6 +75,9 @@ class _Client(Dialogue):
         options, peer = self.options, self.peer_address
         usable = tuple(name for name in options.transports if name not in self.passed_over)
         self.hello(usable, private_data)
+        self.flush()  # first, so that the server works while this side does
+        keep_alive(self.sock.fileno(), options.peer_timeout)
+        log.debug("%s: said hello from %s", peer, self.local_address)
         set_step(f"waiting for the hello of {peer}")
         hello = Hello.decode((await self._hear(Kind.HELLO))[1])
         if hello.versions != (VERSION, VERSION):

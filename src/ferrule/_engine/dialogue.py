@@ -1,5 +1,6 @@
 """What the two sides of a greeting share: its socket, its records and its transports."""
 
+import functools
 import importlib
 import os
 import socket
@@ -14,7 +15,7 @@ from ferrule._runtime.reactor import Reactor
 from ferrule._runtime.sockets import address_of
 from ferrule._runtime.tasks import readable
 from ferrule._transports.opening import TOKEN_SIZE, Meeting, Opened, Upgrade
-from ferrule._transports.tcp import TcpLink, keep_alive
+from ferrule._transports.tcp import TcpLink
 
 
 def upgrade_to(transport: str) -> Upgrade:
@@ -36,13 +37,15 @@ class Dialogue:
         is_server: bool,
     ) -> None:
         self.reactor, self.sock, self.options = reactor, sock, options
-        self.local_address = address_of(sock.getsockname())
         self.peer_address = peer_address
         self.codec = Codec(is_server=is_server)
         self.passed_over: dict[str, str] = {}
         self.link: Link | None = None  # other than TCP
         self._unsent = b""
-        keep_alive(sock.fileno(), options.peer_timeout)
+
+    @functools.cached_property
+    def local_address(self) -> Address:
+        return address_of(self.sock.getsockname())
 
     def hello(self, transports: tuple[str, ...] = (), private_data: bytes = b"") -> None:
         options = self.options
@@ -100,12 +103,11 @@ class Dialogue:
         return f"no transport to {self.peer_address} can be used ({reasons})"
 
     def conclude(self, hello: Hello, private_data: bytes) -> Opened:
+        addresses = self.local_address, self.peer_address
         link, self.link = self.link, None
         if link is None:
             early = bytes(self.codec.unread)
             link = TcpLink(self.sock.detach(), self.options.peer_timeout, early)
-        self.sock.close()
-        addresses = self.local_address, self.peer_address
         limits = hello.max_message_size, hello.max_buffered
         return Opened(link, *addresses, private_data, *limits, self.passed_over)
 

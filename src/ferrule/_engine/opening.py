@@ -1,4 +1,7 @@
-"""Listening and connecting, whichever way the two sides meet. The results are channels."""
+"""Listening and connecting, whichever way the two sides meet. The results are channels.
+
+Each way of meeting is loaded on first need, which keeps `import ferrule` light.
+"""
 
 import functools
 import importlib
@@ -6,7 +9,6 @@ from collections.abc import Callable
 from types import ModuleType
 
 from ferrule._address import Address, AddressLike, parse_address, parse_destination, parse_source
-from ferrule._engine import answering, dialing
 from ferrule._engine.channel import Channel
 from ferrule._engine.steward import Steward
 from ferrule._options import (
@@ -49,6 +51,8 @@ async def dial(
     set_step: Callable[[str], None],
 ) -> Channel:
     """In a job. `set_step` is told what a timeout should name."""
+    from ferrule._engine import dialing
+
     meet = _rdma().dial if address.scheme == "rdma" else dialing.dial
     opened = await meet(reactor, address, source, private_data, options, set_step)
     return _new_channel(reactor, options, opened)
@@ -58,6 +62,8 @@ async def open_door(
     reactor: Reactor, address: Address, backlog: int, options: Options
 ) -> Door[Channel]:
     """In a job."""
+    from ferrule._engine import answering
+
     listen = _rdma().listen if address.scheme == "rdma" else answering.open_tcp_door
     finish = functools.partial(_new_channel, reactor, options)
     reactor.service(Steward)  # now, while there are descriptors to be had

@@ -115,6 +115,8 @@ cdef class Steward(Poller):
         unistd.read(self.ticker, &expirations, sizeof(expirations))
         self.hot = []
         for channel in channels:
+            if not channel.hot:
+                continue
             if (channel.attended or channel.lockers) and not channel.over:
                 channel.attended = False
                 self.hot.append(channel)

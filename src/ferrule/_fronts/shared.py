@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Final, Generic, NamedTuple, TypedDict, TypeVar
 
@@ -12,7 +11,7 @@ from ferrule._engine.ports import Port
 from ferrule._errors import Error
 from ferrule._options import Buffer, check_private_data
 from ferrule._protocol.operation import Operation, finished
-from ferrule._protocol.regions import KEY_SIZE, Exposure
+from ferrule._protocol.regions import Exposure, new_key
 from ferrule._runtime.listening import Caller, Door
 from ferrule._runtime.tasks import Task
 
@@ -173,7 +172,7 @@ class ConnectionBase:
         return self._channel.probe(None if isinstance(tag, AnyTag) else operator.index(tag))
 
     def _expose(self, buffer: Buffer, writable: bool) -> Exposure:
-        return self._channel.expose(buffer, writable, os.urandom(KEY_SIZE))
+        return self._channel.expose(buffer, writable, new_key())
 
 
 class RequestBase(Generic[C]):

@@ -77,6 +77,7 @@ class Hello(NamedTuple):
         return cls(bool(flags & 1), nonce, max_size, window, transports, data, (oldest, newest))
 
 
+_KINDS = {kind.value: kind for kind in Kind}
 _NAMES = {code: name for name, code in TRANSPORT_CODES.items()}
 
 
@@ -136,6 +137,8 @@ class Codec:
     def decode(self) -> tuple[Kind, bytes] | None:
         """The next record in `unread`, or None if it is not all there."""
         unread = self.unread
+        if not unread:
+            return None
         if not self._magic_seen:
             if not MAGIC.startswith(unread[: len(MAGIC)]):
                 start = printable(bytes(unread), 16)
@@ -147,12 +150,13 @@ class Codec:
         if len(unread) < _HEADER.size:
             return None
         code, size = _HEADER.unpack_from(unread)
-        if size > MAX_BODY or not Kind.HELLO <= code <= Kind.REFUSE:
+        kind, end = _KINDS.get(code), _HEADER.size + size
+        if size > MAX_BODY or kind is None:
             raise ProtocolError(f"its greeting has a record of kind {code} and {size} bytes")
-        if len(unread) < _HEADER.size + size:
+        if len(unread) < end:
             return None
-        kind, body = Kind(code), bytes(unread[_HEADER.size : _HEADER.size + size])
-        del unread[: _HEADER.size + size]
+        body = bytes(unread[_HEADER.size : end])
+        del unread[:end]
         if self._sealed and kind is not Kind.REFUSE:
             body, seal = body[:-_SEAL_SIZE], body[-_SEAL_SIZE:]
             if not hmac.compare_digest(seal, self._seal(not self._is_server, kind, body)):

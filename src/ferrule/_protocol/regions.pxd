@@ -7,10 +7,8 @@ from ferrule._protocol.operation cimport Operation
 from ferrule._protocol.outbox cimport Outbox
 from ferrule._protocol.receiving cimport Landing
 
-cpdef enum:
-    KEY_SIZE = 16
-
 cdef enum:
+    KEY_SIZE = 16
     MAX_ASKED = 256  # gets and puts that one side may have waiting at the other
 
 cdef enum:

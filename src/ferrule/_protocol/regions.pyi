@@ -1,6 +1,6 @@
 from ferrule._protocol.operation import Operation
 
-KEY_SIZE: int
+def new_key() -> bytes: ...
 
 class Exposure(Operation[None]):
     @property

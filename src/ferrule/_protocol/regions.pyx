@@ -7,7 +7,13 @@ from libc.string cimport memcpy, memset
 from ferrule._protocol.frames cimport EXPOSE, OUTCOME, REPLY, REVOKE
 from ferrule._protocol.sending cimport Send
 
+import os
+
 from ferrule._errors import ProtocolError
+
+
+def new_key():
+    return os.urandom(KEY_SIZE)
 
 
 @cython.no_gc

@@ -1,6 +1,5 @@
 """Resolving names, listening and dialing, without blocking the service thread."""
 
-import contextlib
 import errno
 import os
 import select
@@ -50,8 +49,7 @@ async def resolve(address: Address) -> list[Endpoint]:
             code, reason = error.args if isinstance(error, OSError) else (0, error)
             answer.fail(socket.gaierror(code, f"cannot resolve {address.host!r}: {reason}"))
 
-    with contextlib.suppress(OSError):
-        socket.inet_pton(socket.AF_INET, address.host)
+    if address.host.replace(".", "").isdecimal() and address.host.isascii():  # checked as IPv4
         return [Endpoint(socket.AF_INET, (address.host, address.port))]
     try:
         return look_up(socket.AI_NUMERICHOST)
@@ -83,17 +81,17 @@ async def bind(reactor: Reactor, address: Address, backlog: int) -> socket.socke
 async def dial(reactor: Reactor, address: Address, source: Address | None = None) -> socket.socket:
     """In a job: a socket connected to the first of the host's addresses that answers."""
     sources = dict(await resolve(source)) if source else {}
-    failure = OSError(errno.EAFNOSUPPORT, f"source {source} is not of that address family")
+    code, reason = errno.EAFNOSUPPORT, "the source is not of that address family"
     for family, sockaddr in await resolve(address):
         if source is None or family in sources:
             try:
                 return await _dial_one(reactor, Endpoint(family, sockaddr), sources.get(family))
             except OSError as error:
-                failure = OSError(error.errno, error.strerror)
-    if isinstance(failure, ConnectionRefusedError):
+                code, reason = error.args
+    if code == errno.ECONNREFUSED:
         raise nobody_listening(address)
     origin = f" from {source}" if source else ""
-    raise OSError(failure.errno, f"cannot connect to {address}{origin}: {failure.strerror}")
+    raise OSError(code, f"cannot connect to {address}{origin}: {reason}")
 
 
 async def _dial_one(
