@@ -25,7 +25,7 @@ cdef extern from "<sys/socket.h>" nogil:
     int getsockopt(int fd, int level, int name, void* value, unsigned* size)
     int setsockopt(int fd, int level, int name, void* value, unsigned size)
     enum:
-        SOL_SOCKET, SO_KEEPALIVE
+        SOL_SOCKET, SO_KEEPALIVE, SO_RCVLOWAT
 
 cdef extern from "<linux/tcp.h>" nogil:
     struct tcp_info:
@@ -46,6 +46,7 @@ cdef enum:
     DIRECT_READ = 4096
     AFTER_BODY = 256  # read along with a body: its COMMIT, and the frames that open the next
     LONG_CALL = 64 << 10  # worth releasing the GIL for
+    MAX_BATCH = 512 << 10
     MAX_GATHERED = 20 << 10
     BURST = 4  # writes that go at once before gathering starts
 
@@ -57,7 +58,7 @@ cdef class TcpLink(Link):
     cdef char* stage
     cdef Py_ssize_t stage_start
     cdef Py_ssize_t staged
-    cdef bint dry  # the last read of a body emptied the socket
+    cdef int batch  # the bytes of a body that the socket waits for before it is readable, or 0
     cdef bint stage_used  # since the last check
     cdef Gather gather
     cdef int burst
@@ -133,6 +134,7 @@ cdef class TcpLink(Link):
         if self.staged == 0 and self.ended is None:
             self.work()
             self.need_stage()
+            self.expect(0)
             self.stage_start = 0
             count = recv(self.fd, self.stage, STAGE, MSG_DONTWAIT)
             self.staged = self.received(count, errno)
@@ -151,7 +153,7 @@ cdef class TcpLink(Link):
         if self.staged or room < DIRECT_READ or self.ended is not None:
             return Link.read(self, into, room)
         # Polling by reading would hold the socket's lock against the packets of a long body.
-        if self.dry and self.lost is None and not is_ready(self.fd, POLLIN):
+        if self.batch and self.lost is None and not is_ready(self.fd, POLLIN):
             return 0
         self.need_stage()
         pieces[0] = iovec(into, room)
@@ -163,10 +165,19 @@ cdef class TcpLink(Link):
         else:
             count = readv(self.fd, pieces, 2)
             error = errno
-        self.dry = count < room
         count = self.received(count, error)
+        self.expect(room - count)
         self.stage_start, self.staged = 0, max(0, count - room)
         return min(count, room)
+
+    cdef inline void expect(self, Py_ssize_t due) noexcept:
+        """Reading a long body packet by packet slows its sender. A sender always finishes a
+        frame, so what is `due` is sure to come.
+        """
+        cdef int batch = min(due // 2, MAX_BATCH) if due > LONG_CALL else 0
+        if batch != self.batch:
+            self.batch = batch
+            set_option(self.fd, SOL_SOCKET, SO_RCVLOWAT, max(batch, 1))
 
     cdef Py_ssize_t received(self, Py_ssize_t count, int error) except -1:
         if count > 0:
@@ -196,6 +207,7 @@ cdef class TcpLink(Link):
         """
         cdef tcp_info info
         cdef unsigned size = sizeof(info)
+        self.expect(0)  # in case a kernel keeps quiet about a window that closed short of a batch
         if not self.stage_used and not self.staged:  # an idle link holds no buffers
             free(self.stage)
             self.stage = NULL
