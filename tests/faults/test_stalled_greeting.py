@@ -27,6 +27,11 @@ class Relay:
         self.reached_limit = False
         self.done = background(self._run, server_address, muted, limit)
 
+    def stop_waiting(self):
+        """For a client that timed out before it had even dialed."""
+        with contextlib.suppress(OSError):
+            self._door.shutdown(socket.SHUT_RDWR)
+
     def _run(self, server_address, muted, left):
         """Returns the side that hung up first."""
         with self._door, self._door.accept()[0] as client, by_hand.dial(server_address) as server:
@@ -77,6 +82,7 @@ def test_client_times_out_naming_the_step_wherever_the_server_stalls(front, tran
         relay = Relay(listener.address, "server", limit)
         error = error_of(lambda: front.connect(relay.address, timeout=timeout, **options).abort())
         if error and not relay.reached_limit:  # the machine was slow, and not the server
+            relay.stop_waiting()
             return attempt(limit, 2 * timeout)
         return error, relay.done.result(PATIENCE)
 
