@@ -4,10 +4,12 @@ A function travels as its code and the plain values it closes over. Its globals 
 `serve` below, so it cannot use `assert`, which pytest rewrites: it returns what it saw instead.
 """
 
+import contextlib
 import hashlib
 import marshal
 import os
 import select
+import signal
 import subprocess
 import sys
 import threading
@@ -61,6 +63,15 @@ class Remote:
 
     def call(self, function):
         return self.start(function).result()
+
+    @contextlib.contextmanager
+    def stopped(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def kill(self):
         with self.process:

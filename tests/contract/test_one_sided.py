@@ -1,4 +1,3 @@
-import contextlib
 import mmap
 import os
 import random
@@ -24,16 +23,6 @@ def expose(connection, remote):
         return bytes(connection.recv())
 
     return expose
-
-
-@contextlib.contextmanager
-def stopped(remote):
-    os.kill(remote.process.pid, signal.SIGSTOP)
-    try:
-        os.waitid(os.P_PID, remote.process.pid, os.WSTOPPED)
-        yield
-    finally:
-        os.kill(remote.process.pid, signal.SIGCONT)
 
 
 def fetched(connection, key, size, offset=0):
@@ -171,7 +160,7 @@ def test_stopped_peer_cannot_hold_on_to_a_region(connection, remote, ending, lar
     region = connection.expose(memory, writable=True)
     connection.send(region.key)
     remote.call(lambda connection, state: state.update(key=connection.recv()))
-    with stopped(remote):
+    with remote.stopped():
         (region if ending == "region" else connection).close()
         memory.clear()  # which raises while the buffer is held
     denial = remote.call(lambda connection, key: outcome(connection.put, key, b"x"))
@@ -182,7 +171,7 @@ def test_cancelled_accesses_let_go_of_their_buffers(connection, remote, expose, 
     key = expose(large)
     source, into = bytearray(b"\1" * large), bytearray(large)
     remote.call(lambda memory: memory.__setitem__(slice(None), bytes(len(memory))))
-    with stopped(remote):
+    with remote.stopped():
         for operation in (connection.iput(key, source), connection.iget(key, into)):
             operation.cancel()
             assert operation.done()
@@ -193,7 +182,7 @@ def test_cancelled_accesses_let_go_of_their_buffers(connection, remote, expose, 
 
 def test_accesses_fail_when_the_target_dies(connection, remote, expose, large):
     key = expose(large)
-    with stopped(remote):
+    with remote.stopped():
         operations = [connection.iget(key, bytearray(large)) for _ in range(2)]
         os.kill(remote.process.pid, signal.SIGKILL)
     remote.process.wait()

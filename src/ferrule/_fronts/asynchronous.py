@@ -3,7 +3,6 @@
 Cancelling a task has the effect of a timeout, except that a send which had finished stays sent.
 """
 
-import contextlib
 from collections.abc import Awaitable, Generator, Iterable
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
 
@@ -13,6 +12,7 @@ from ferrule._engine import awaiting, opening, waiting
 from ferrule._engine.awaiting import finish
 from ferrule._engine.waiting import check_timeout
 from ferrule._errors import Closed
+from ferrule._fronts.closing import AsyncClosing
 from ferrule._fronts.shared import (
     ANY,
     REVOKE_TIMEOUT,
@@ -83,7 +83,7 @@ class Region(RegionBase):
         await self.close()
 
 
-class Connection(ConnectionBase):
+class Connection(ConnectionBase, AsyncClosing):
     """Messages to and from one peer. Any number of tasks may use it at once."""
 
     async def send(self, data: Buffer, *, tag: int = 0, timeout: float | None = None) -> None:
@@ -182,17 +182,8 @@ class Connection(ConnectionBase):
         self._abort()
         return Started()
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
-            await self.close()
-        elif issubclass(kind, Exception):
-            with contextlib.suppress(OSError):  # the first error is the one to see
-                await self.close()
-        else:
-            self._start_close()
+    async def _close_without_waiting(self) -> None:
+        self._start_close()
 
 
 class Request(RequestBase[C]):

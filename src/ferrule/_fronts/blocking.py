@@ -5,7 +5,6 @@ unless it says otherwise. Ctrl-C does the same. Once a call has returned or rais
 touches its buffer again.
 """
 
-import contextlib
 import functools
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
@@ -17,6 +16,7 @@ from ferrule._engine.channel import Channel
 from ferrule._engine.ports import Sender
 from ferrule._engine.waiting import check_timeout, finish, perform
 from ferrule._errors import Closed
+from ferrule._fronts.closing import Closing
 from ferrule._fronts.shared import (
     ANY,
     REVOKE_TIMEOUT,
@@ -79,7 +79,7 @@ class Region(RegionBase):
         self.close()
 
 
-class Connection(ConnectionBase, Sender):
+class Connection(ConnectionBase, Sender, Closing):
     """Messages to and from one peer. Any number of threads may use it at once.
 
     Its calls raise `Closed` after a clean close and `PeerLost` when the peer has died, aborted
@@ -179,17 +179,8 @@ class Connection(ConnectionBase, Sender):
         """Ends at once. Calls here raise `Closed`, and the peer's raise `PeerLost`."""
         self._abort()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
-            self.close()
-        elif issubclass(kind, Exception):
-            with contextlib.suppress(OSError):  # the first error is the one to see
-                self.close()
-        else:
-            self._start_close()
+    def _close_without_waiting(self) -> None:
+        self._start_close()
 
 
 class Request(RequestBase[C]):

@@ -10,29 +10,37 @@ from typing import Self
 from ferrule._options import CLOSE_TIMEOUT
 
 
-def _patience(kind: type[BaseException] | None) -> float:
-    return CLOSE_TIMEOUT if kind is None or issubclass(kind, Exception) else 0
-
-
 class Closing(abc.ABC):
     @abc.abstractmethod
     def close(self, *, timeout: float | None = CLOSE_TIMEOUT) -> None: ...
+
+    def _close_without_waiting(self) -> None:
+        self.close(timeout=0)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with contextlib.suppress(OSError) if kind else contextlib.nullcontext():
-            self.close(timeout=_patience(kind))
+        if kind is None:
+            self.close()
+            return
+        with contextlib.suppress(OSError):
+            self.close() if issubclass(kind, Exception) else self._close_without_waiting()
 
 
 class AsyncClosing(abc.ABC):
     @abc.abstractmethod
     async def close(self, *, timeout: float | None = CLOSE_TIMEOUT) -> None: ...
 
+    async def _close_without_waiting(self) -> None:
+        await self.close(timeout=0)
+
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with contextlib.suppress(OSError) if kind else contextlib.nullcontext():
-            await self.close(timeout=_patience(kind))
+        if kind is None:
+            await self.close()
+            return
+        with contextlib.suppress(OSError):
+            await (self.close() if issubclass(kind, Exception) else self._close_without_waiting())

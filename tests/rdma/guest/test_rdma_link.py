@@ -174,6 +174,31 @@ def test_bad_slot_ends_that_connection_alone(slots, complaint):
             transfer(client, server, 10)
 
 
+@pytest.mark.parametrize("case", ["allowed", "read-only", "out of bounds", "another connection"])
+def test_device_guards_a_region_against_a_peer_that_checks_nothing(case):
+    def connect_raw():
+        accepting = pool.submit(listener.accept, timeout=PATIENCE)
+        raw = verbs.connect(listener.address, private_data=FerruleHeader(9, 9).pack(b""))
+        stack.callback(raw.abort)
+        raw.send(GREETING)
+        raw.recv(timeout=PATIENCE)
+        stack.callback(accepting.result().abort)
+        return raw, accepting.result()
+
+    memory = bytearray(b"shared|private")
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
+        listener = stack.enter_context(ferrule.listen(f"rdma://{A}:0"))
+        raw, target = connect_raw()
+        target.expose(memoryview(memory)[:6], writable=case != "read-only")
+        address, key, _ = struct.unpack("<3Q", raw.recv(timeout=PATIENCE)[-24:])
+        if case == "another connection":
+            raw, _ = connect_raw()
+        with contextlib.nullcontext() if case == "allowed" else pytest.raises(ferrule.Error):
+            raw.write(address, key, b"x" * (7 if case == "out of bounds" else 6))
+            raw.read(address, key, bytearray(1), timeout=PATIENCE)  # on iWARP a write ends early
+    assert memory == (b"xxxxxx|private" if case == "allowed" else b"shared|private")
+
+
 def test_late_greeting_is_waited_for_and_a_missing_one_is_not():
     header = FerruleHeader(9, 9).pack(b"")
     with ThreadPoolExecutor() as pool, verbs.listen((A, 0)) as listener:
@@ -248,49 +273,6 @@ def test_stopped_peer_is_alive_and_a_killed_one_is_lost():
         peer.kill()
         with pytest.raises(ferrule.PeerLost):
             connection.recv(timeout=PATIENCE)
-
-
-EXPOSE = """
-import sys, ferrule
-connection = ferrule.connect(sys.argv[1], source=sys.argv[2])
-memory = bytearray(bytes(range(256)) * 6000)
-region = connection.expose(memory, writable=True)
-connection.send(region.key)
-connection.recv()
-connection.send(memory)
-region.close()
-connection.send(b"closed")
-connection.recv()
-"""
-
-
-def test_get_and_put_need_nothing_from_a_stopped_target():
-    with (
-        ferrule.listen(f"rdma://{A}:0") as listener,
-        program(sys.executable, "-c", EXPOSE, listener.address, B) as peer,
-        listener.accept(timeout=PATIENCE) as connection,
-    ):
-        key = bytes(connection.recv(timeout=PATIENCE))
-        peer.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, peer.pid, os.WSTOPPED)
-        expected, whole = bytearray(bytes(range(256)) * 6000), bytearray(256 * 6000)
-        connection.iget(key, whole).cancel()
-        connection.get(key, whole, timeout=PATIENCE)
-        assert whole == expected
-        expected[3:1_000_003] = os.urandom(1000) * 1000
-        connection.put(key, expected[3:1_000_003], offset=3, timeout=PATIENCE)
-        blocks = [bytearray(100) for _ in range(40)]
-        for get in [connection.iget(key, block, offset=at) for at, block in enumerate(blocks)]:
-            get.wait(timeout=PATIENCE)
-        assert blocks == [expected[at : at + 100] for at in range(40)]
-        peer.send_signal(signal.SIGCONT)
-        connection.send(b"look")
-        assert connection.recv(timeout=PATIENCE) == expected
-        connection.recv(timeout=PATIENCE)
-        with pytest.raises(ferrule.AccessDenied):
-            connection.get(key, whole, timeout=PATIENCE)
-        connection.send(b"still usable")
-        output_of(peer)
 
 
 def test_unreachable_host_is_noticed():

@@ -1,9 +1,5 @@
 """Gets and puts that the device serves, beyond what tests/contract asks of every transport."""
 
-import contextlib
-import os
-import signal
-
 import pytest
 
 import ferrule
@@ -43,20 +39,10 @@ def target(remote):
     remote.call(lambda connection: connection.abort())
 
 
-@contextlib.contextmanager
-def stopped(remote):
-    os.kill(remote.process.pid, signal.SIGSTOP)
-    try:
-        os.waitid(os.P_PID, remote.process.pid, os.WSTOPPED)
-        yield
-    finally:
-        os.kill(remote.process.pid, signal.SIGCONT)
-
-
 def test_get_and_put_work_while_the_target_is_stopped(remote, target):
     connection, key = target
     into, data, block = memoryview(bytearray(SIZE)), payload(SIZE, 1), SIZE // 50
-    with stopped(remote):
+    with remote.stopped():
         connection.get(key, into, timeout=PATIENCE)
         assert into == payload(SIZE)
         connection.put(key, data, timeout=PATIENCE)

@@ -3,7 +3,6 @@
 They promise what those in blocking.py do, and cancelling a task has the effect of a timeout.
 """
 
-import contextlib
 from collections.abc import Awaitable
 from typing import Generic, Self, TypeVar
 
@@ -11,13 +10,14 @@ from ferrule._engine.awaiting import finish
 from ferrule._engine.waiting import check_timeout
 from ferrule._fronts import asynchronous
 from ferrule._fronts.asynchronous import Started
+from ferrule._fronts.closing import AsyncClosing
 from ferrule._options import CLOSE_TIMEOUT, Buffer
 from ferrule.compat._plain.shared import ConnectionBase, FabricFacts, RegionBase, bytes_of, view_of
 
 C = TypeVar("C")
 
 
-class Connection(ConnectionBase):
+class Connection(ConnectionBase, AsyncClosing):
     """Bare RDMA messages to and from one peer. Any number of tasks may use it at once."""
 
     async def send(self, data: Buffer, *, timeout: float | None = None) -> None:
@@ -51,17 +51,8 @@ class Connection(ConnectionBase):
         """Disconnects at once, whether or not this is awaited."""
         return Started(self._start_abort())
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
-            await self.close()
-        elif issubclass(kind, Exception):
-            with contextlib.suppress(OSError):  # the first error is the one to see
-                await self.close()
-        else:
-            self._start_close()
+    async def _close_without_waiting(self) -> None:
+        self._start_close()
 
 
 class Region(RegionBase):

@@ -1,12 +1,12 @@
 """The objects of `compat.verbs` and `compat.libfabric`, whose calls block the thread."""
 
-import contextlib
 import functools
 from typing import Generic, Self, TypeVar
 
 from ferrule._engine import waiting
 from ferrule._engine.waiting import check_timeout, finish, perform
 from ferrule._fronts import blocking
+from ferrule._fronts.closing import Closing
 from ferrule._options import CLOSE_TIMEOUT, Buffer
 from ferrule._protocol.operation import Operation
 from ferrule.compat._plain.shared import ConnectionBase, FabricFacts, RegionBase, bytes_of, view_of
@@ -19,7 +19,7 @@ def _finish_if_started(operation: Operation[None] | None, timeout: float | None 
         waiting.finish(operation, timeout)
 
 
-class Connection(ConnectionBase):
+class Connection(ConnectionBase, Closing):
     """Bare RDMA messages to and from one peer. Any number of threads may use it at once.
 
     Its calls raise `Closed` once either side has disconnected, which is also how a killed peer
@@ -52,17 +52,8 @@ class Connection(ConnectionBase):
         """Disconnects at once."""
         _finish_if_started(self._start_abort())
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
-            self.close()
-        elif issubclass(kind, Exception):
-            with contextlib.suppress(OSError):  # the first error is the one to see
-                self.close()
-        else:
-            self._start_close()
+    def _close_without_waiting(self) -> None:
+        self._start_close()
 
 
 class Region(RegionBase):
