@@ -9,6 +9,7 @@ import os
 import statistics
 import sys
 
+from benchmarks import ucx_perftest
 from benchmarks.libraries import PEERS, AsyncPeer
 from benchmarks.running import memcpy, missing, run
 from benchmarks.tables import print_table
@@ -61,11 +62,14 @@ def main():
     for name in filter(missing, names):
         print(f"leaving out {name}: {missing(name)} is not installed")
     rows = [(name, via) for name in names if not missing(name) for via in PEERS[name].transports]
-    rounds = {row: [] for row in [*rows, ("memcpy", "")]}
+    in_c = [("ucx_perftest", via) for via in ("tcp", "shm") if ucx_perftest.is_installed()]
+    rounds = {row: [] for row in [*rows, *in_c, ("memcpy", "")]}
     for number in range(args.rounds):
         print(f"round {number + 1} of {args.rounds}", file=sys.stderr)
         for row in rows:
             rounds[row].append(run(*row, args.seconds))
+        for row in in_c:
+            rounds[row].append(ucx_perftest.measure(row[1]))
         copies = {f"{k}_GB_per_s": memcpy(*STREAMS[k], args.seconds) for k in ("1MiB", "16MiB")}
         rounds["memcpy", ""].append(copies)
     print_table("library", {" ".join(row).strip(): results for row, results in rounds.items()})

@@ -51,6 +51,7 @@ cdef class QueuePair:
     cdef readonly int fd
     cdef readonly int max_inline
 
+    cdef int add_completions(self, int depth) except -1
     cpdef bint drain(self) noexcept
     cpdef void halt(self) noexcept
     cpdef disown(self)

@@ -218,17 +218,21 @@ cdef class QueuePair:
             self.close()
             raise
 
-    def _create(self, int send_depth, int receive_depth, bint datagram):
+    cdef int add_completions(self, int depth) except -1:
         cdef libs.ibv_context* context = self.domain.device.context
-        cdef libs.ibv_qp_init_attr attr
         self.channel = libs.ibv_create_comp_channel(context)
         if not self.channel:
             fail("ibv_create_comp_channel")
         self.fd = self.channel.fd
         fcntl(self.fd, F_SETFL, O_NONBLOCK)
-        self.cq = libs.ibv_create_cq(context, send_depth + receive_depth, NULL, self.channel, 0)
+        self.cq = libs.ibv_create_cq(context, depth, NULL, self.channel, 0)
         if not self.cq:
             fail("ibv_create_cq")
+        return 0
+
+    def _create(self, int send_depth, int receive_depth, bint datagram):
+        cdef libs.ibv_qp_init_attr attr
+        self.add_completions(send_depth + receive_depth)
         # Nothing tells how much a device can send inline, except that it refuses more.
         for inline_size in (220, 96, 64, 0):
             memset(&attr, 0, sizeof(attr))

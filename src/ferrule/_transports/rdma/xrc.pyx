@@ -7,7 +7,7 @@ process. Each send names the shared receive queue, of any process in that domain
 from libc.errno cimport EINVAL
 from libc.stdint cimport uint32_t
 from libc.string cimport memset
-from posix.fcntl cimport F_SETFL, O_CREAT, O_NONBLOCK, fcntl
+from posix.fcntl cimport O_CREAT
 
 from ferrule._transports.rdma cimport libs
 from ferrule._transports.rdma.verbs cimport Device, Domain, Memory, QueuePair, SharedQueue, fail
@@ -97,19 +97,6 @@ cdef class XrcDomain:
         self.device = None
 
 
-cdef int add_completions(QueuePair pair, int depth) except -1:
-    cdef libs.ibv_context* context = pair.domain.device.context
-    pair.channel = libs.ibv_create_comp_channel(context)
-    if not pair.channel:
-        fail("ibv_create_comp_channel")
-    pair.fd = pair.channel.fd
-    fcntl(pair.fd, F_SETFL, O_NONBLOCK)
-    pair.cq = libs.ibv_create_cq(context, depth, NULL, pair.channel, 0)
-    if not pair.cq:
-        fail("ibv_create_cq")
-    return 0
-
-
 cdef int adopt(QueuePair pair, libs.ibv_qp* qp, str call) except -1:
     if not qp:
         fail(call)
@@ -133,7 +120,7 @@ cdef class ReceiveQueue(QueuePair):
         cdef ibv_srq_init_attr_ex attr
         cdef SharedQueue queue = SharedQueue.__new__(SharedQueue)
         cdef int code
-        add_completions(self, depth)
+        self.add_completions(depth)
         memset(&attr, 0, sizeof(attr))
         attr.attr.max_wr = depth
         attr.attr.max_sge = 1
@@ -168,7 +155,7 @@ cdef class SendingPair(QueuePair):
 
     def _create(self, int depth, _receive_depth, _datagram):
         cdef ibv_qp_init_attr_ex attr
-        add_completions(self, depth)
+        self.add_completions(depth)
         memset(&attr, 0, sizeof(attr))
         attr.qp_type = IBV_QPT_XRC_SEND
         attr.comp_mask = IBV_QP_INIT_ATTR_PD
