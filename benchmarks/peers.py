@@ -32,20 +32,24 @@ def rivals(rounds, name, via):
 
 
 def print_ratios(rounds):
-    print("How many times better than the best other library, by medians:")
+    """Taken within each round, against the library whose median is best."""
+    ratios = {}
     for name, via in rounds:
         if not name.startswith("ferrule") or not (others := rivals(rounds, name, via)):
             continue
-        cells = []
         for key in rounds[name, via][0]:
             power = -1 if key.startswith("latency") else 1
-            scores = {
-                row: statistics.median(result[key] for result in rounds[row]) ** power
-                for row in [(name, via), *others]
-            }
-            best = max(others, key=scores.get)
-            cells.append(f"{key.split('_')[0]} {scores[name, via] / scores[best]:.2f} ({best[0]})")
-        print(f"  {name} {via}: " + ", ".join(cells))
+            scores = {row: [r[key] ** power for r in rounds[row]] for row in [(name, via), *others]}
+            best = max(others, key=lambda row: statistics.median(scores[row]))
+            pairs = zip(scores[name, via], scores[best], strict=True)
+            label = f"{name} {via}, {key.split('_')[0]}, against {' '.join(best)}"
+            ratios[label] = [{"times better": ours / theirs} for ours, theirs in pairs]
+    print_table("cell", ratios)
+
+
+def kind_of(row):
+    """Rivals run one after another, since a shared machine's speed drifts."""
+    return row[1] == "tcp", issubclass(PEERS[row[0]], AsyncPeer)
 
 
 def main():
@@ -62,6 +66,7 @@ def main():
     for name in filter(missing, names):
         print(f"leaving out {name}: {missing(name)} is not installed")
     rows = [(name, via) for name in names if not missing(name) for via in PEERS[name].transports]
+    rows.sort(key=kind_of)
     in_c = [("ucx_perftest", via) for via in ("tcp", "shm") if ucx_perftest.is_installed()]
     rounds = {row: [] for row in [*rows, *in_c, ("memcpy", "")]}
     for number in range(args.rounds):

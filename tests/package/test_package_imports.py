@@ -45,6 +45,7 @@ def test_importing_opens_nothing_and_loads_nothing_heavy(name):
     assert after == before
     assert ("asyncio" in loaded) == (name == "ferrule.aio")
     packages = {module.partition(".")[0] for module in loaded} - sys.stdlib_module_names
+    packages -= {"_missing_stdlib_info"}  # which Python 3.15 has, and does not list
     assert {package for package in packages if "cython" not in package} == {"ferrule"}
     assert not re.search("librdmacm|libibverbs", libraries)
 

@@ -7,12 +7,12 @@ to give a frame that gets past the first check.
 import contextlib
 import functools
 import mmap
-import os
 import socket
 import subprocess
 
 import ferrule
 from ferrule._protocol.verbs import Verbs
+from ferrule._transports.shm import memfd
 from ferrule._transports.shm.link import ShmLink
 from ferrule._transports.tcp import TcpLink
 from tests.faults import by_hand as raw
@@ -146,11 +146,13 @@ def fuzz_ring(script):
             store(raw.SLOTS + 128 * (slots % 256), slots + 1 | value << 32)
 
     ours, theirs = socket.socketpair()
-    with theirs, open(os.memfd_create("fuzz"), "r+b") as file:
-        file.truncate(2 * raw.SIDE)
-        with mmap.mmap(file.fileno(), 0) as memory:
-            link = ShmLink(ours.detach(), file.fileno(), True, lender().pid, False, None)
-            Game(link, write, poke).play(script)
+    with (
+        theirs,
+        open(memfd.create(2 * raw.SIDE), "r+b") as file,
+        mmap.mmap(file.fileno(), 0) as memory,
+    ):
+        link = ShmLink(ours.detach(), file.fileno(), True, lender().pid, False, None)
+        Game(link, write, poke).play(script)
 
 
 def step(kind, *numbers, third=0):
