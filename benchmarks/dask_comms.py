@@ -1,4 +1,4 @@
-"""Dask's tcp:// beside ferrule://, taking turns in one run. See docs/dask.md.
+"""Dask's tcp:// beside ferrule://, taking turns in one run. See docs/performance.md.
 
 python -m benchmarks.dask_comms [comms] [workloads]
 """
