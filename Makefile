@@ -29,7 +29,7 @@ fuzz: build $(VENV)/extra-fuzz
 # The guest and the package's own builds would not use the sanitized code.
 sanitize: build $(VENV)/extra-test
 	tools/sanitized $(BIN)/python -m pytest --ignore tests/rdma --ignore tests/package \
-		--timeout 600 $(ARGS)
+		--timeout 600 -m 'not unsanitized' $(ARGS)
 
 soak: build
 	$(BIN)/python tools/soak.py $(ARGS)

@@ -9,6 +9,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 import ferrule
 from ferrule._cli import info, main
 from ferrule._cli.service import WELCOME
@@ -109,6 +111,7 @@ def test_info_tries_each_transport_and_gives_the_limits():
     assert copy["allowed"] == (copy["reason"] is None)
 
 
+@pytest.mark.unsanitized
 def test_info_notices_when_cross_process_copy_is_refused(tmp_path):
     source, library = tmp_path / "refuse.c", tmp_path / "refuse.so"
     source.write_text(

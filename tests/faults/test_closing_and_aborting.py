@@ -1,5 +1,8 @@
 """Either side closes or aborts, or both do, with traffic in either direction."""
 
+import os
+import signal
+import sys
 import time
 
 import pytest
@@ -204,11 +207,19 @@ def test_stopped_peer_gets_everything_after_the_closer_has_died(transport, peer)
 
 def test_large_message_arrives_whole_while_its_sender_is_stopped(front, peer):
     """Over shared memory the receiver copies it alone, and nothing wakes it between rounds."""
+
+    def send_and_stop(my):
+        message = payload(7, 48 * MiB)
+        sys.setswitchinterval(PATIENCE)  # or it might be stopped with a share of the copy in hand
+        my.send = my.connection.isend(message)
+        os.kill(os.getpid(), signal.SIGSTOP)
+
     connection, buffer = connect_to(peer, front, "shm"), bytearray(48 * MiB)
     receive = connection.irecv_into(buffer)
-    peer.call(lambda my: setattr(my, "send", my.connection.isend(payload(7, 48 * MiB))))
-    peer.stop()
-    kit.eventually(lambda: buffer[-64:] == payload(7, 48 * MiB)[-64:], "the copy stalled")
+    peer.start(send_and_stop)
+    os.waitid(os.P_PID, peer.pid, os.WSTOPPED)
+    tail = payload(7, 48 * MiB)[-64:]
+    kit.eventually(lambda: buffer[-64:] == tail, "the copy stalled")
     peer.resume()
     assert receive.wait(timeout=PATIENCE) == 48 * MiB
     assert kit.number_of(buffer) == 7

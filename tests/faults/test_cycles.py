@@ -121,6 +121,7 @@ def run_cycles(my, way):
 @pytest.mark.parametrize(
     "way", [close, abort, drop, reject, give_up, wrong_secret, break_the_protocol]
 )
+@pytest.mark.unsanitized
 def test_descriptors_threads_mappings_and_memory_stay_flat(way, peer):
     peer.start(run_cycles, way)
     before, after = peer.result(500)

@@ -44,6 +44,7 @@ def take_all(my, count, tags):
         (40 * MiB, 1, "asyncio"),
     ],
 )
+@pytest.mark.unsanitized
 def test_memory_stays_within_max_buffered(front_name, transport, size, tags, peer, lasting_peer):
     address = peer.call(kit.listen_in, transport, {"max_buffered": MAX_BUFFERED})
     peer.call(kit.start_bystander, "blocking", transport)
@@ -60,6 +61,7 @@ def test_memory_stays_within_max_buffered(front_name, transport, size, tags, pee
     peer.call(kit.finish_bystander)
 
 
+@pytest.mark.unsanitized
 def test_sends_that_wait_cost_their_receiver_next_to_nothing(front, transport, peer):
     connection, message = connect_to(peer, front, transport, max_buffered=MiB), bytes(2 * MiB)
     before = kit.status("RssAnon", peer.pid)

@@ -118,6 +118,7 @@ def test_ctrl_c_acts_within_100_ms(transport, peer):
         kit.quickest(lambda: attempt(wait), 0.1)  # noqa: B023
 
 
+@pytest.mark.unsanitized
 def test_ctrl_c_acts_within_100_ms_in_the_middle_of_a_long_transfer(transport, peer):
     def send_until_ctrl_c(my):
         signal.signal(signal.SIGINT, signal.default_int_handler)

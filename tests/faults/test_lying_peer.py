@@ -80,6 +80,7 @@ def test_false_frame_ends_that_connection_alone(front, transport, lie):
         assert connection.recv(tag=2) == b"honest"
 
 
+@pytest.mark.unsanitized
 def test_offers_take_no_memory_and_are_bounded(peer):
     def confine(my):
         room = kit.status("VmSize") + 512 * MiB
@@ -95,6 +96,7 @@ def test_offers_take_no_memory_and_are_bounded(peer):
     assert "too many" in str(error)
 
 
+@pytest.mark.unsanitized
 def test_size_of_a_wanted_message_takes_no_memory_until_its_bytes_come(peer):
     address = peer.call(kit.listen_in, "tcp")
     with RawClient(address, "tcp") as liar:
@@ -109,6 +111,7 @@ def test_size_of_a_wanted_message_takes_no_memory_until_its_bytes_come(peer):
     assert kit.status("VmHWM", peer.pid) - before < 16 * MiB
 
 
+@pytest.mark.unsanitized
 def test_table_of_parts_takes_no_memory_until_their_bytes_come(peer):
     count = 32768
     with RawClient(peer.call(kit.listen_in, "tcp"), "tcp") as liar:

@@ -66,6 +66,7 @@ def assert_rests(peer):
     assert kit.processor_time(peer.pid) - before < 0.08
 
 
+@pytest.mark.unsanitized
 def test_other_protocols_and_random_bytes_are_turned_away(front_name, transport, peer):
     rng = random.Random(0)
     noise = [prefix + rng.randbytes(9000) for prefix in (b"", MAGIC) for _ in range(100)]
