@@ -27,8 +27,9 @@ cdef int LOST_THE_CORE = 20  # times `spin`; polling that took so long was no be
 cdef double MAX_POLL = 100e-6  # without an operation, and so without a look at signals
 cdef double IDLE_YIELD = 1.5e-6  # a yield that takes longer has run something else
 cdef double YIELD_INTERVAL = 5e-6
+cdef double BREATH_INTERVAL = 2e-3
 
-cdef double next_yield = 0
+cdef double next_yield = 0, next_breath = 0
 cdef object threads = threading.local()
 
 
@@ -143,6 +144,17 @@ cdef void let_others_run(double now) noexcept:
         next_yield = after + YIELD_INTERVAL if after - now < IDLE_YIELD else 0
 
 
+cdef int take_breath(double now) except -1:
+    """While things move. RDMA reads in flight count as that, even if their network has gone, and
+    the service thread needs the GIL to notice.
+    """
+    global next_breath
+    if now >= next_breath:
+        next_breath = now + BREATH_INTERVAL
+        let_others_run(now)
+    return PyErr_CheckSignals()
+
+
 cdef object poll_for(Channel channel, uint64_t tag, Mode mode, Py_buffer* view, double limit):
     """After `take` has failed: the message, if it comes soon and needs no operation, or None."""
     cdef double start, now
@@ -181,7 +193,7 @@ cdef bint spin_for(Operation operation, double deadline) except -1:
             return operation.finished
         if channel.moves != moves:
             moves = channel.moves
-            PyErr_CheckSignals()
+            take_breath(now)
             continue
         if not polled:
             push_all()
@@ -235,7 +247,7 @@ cdef list spin_for_any(list operations, list channels, double deadline):
             if finished or not moved or now >= deadline:
                 return finished
             idle_since = now
-            PyErr_CheckSignals()
+            take_breath(now)
         else:
             let_others_run(now)
 

@@ -89,9 +89,10 @@ def test_network_that_goes_in_mid_transfer_is_noticed_by_both_sides():
         for device in ("veth0", "veth1"):
             shell(f"tc qdisc add dev {device} root netem loss 100%")
             stack.callback(shell, f"tc qdisc delete dev {device} root")
-        assert {type(error_of(each.wait, timeout=PATIENCE)) for each in transfer} == {
-            ferrule.PeerLost
-        }
+        cut = time.monotonic()
+        for operation in reversed(transfer):  # the receiver first, which has reads in flight
+            assert type(error_of(operation.wait, timeout=PATIENCE)) is ferrule.PeerLost
+        assert time.monotonic() - cut < PATIENCE / 2
 
 
 def test_running_out_of_descriptors_is_not_taken_for_a_removed_device():

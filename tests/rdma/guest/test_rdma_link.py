@@ -338,6 +338,7 @@ except ferrule.Closed as error:
         assert "changes its user" in output_of(server)
 
 
+@pytest.mark.timeout(10 * PATIENCE)
 def test_a_thousand_cycles_leave_nothing_behind():
     async def cycle(listener, kind):
         dial = asyncio.create_task(ferrule.aio.connect(listener.address, source=B))
