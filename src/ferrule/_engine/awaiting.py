@@ -20,8 +20,9 @@ _drivers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Driver] = weakref
 def _driver_for(loop: asyncio.AbstractEventLoop) -> Driver:
     driver = _drivers.get(loop)
     if driver is None or driver.fd < 0:
-        for closed in [other for other in list(_drivers) if other.is_closed()]:
-            _drivers.pop(closed, None)
+        for reference in _drivers.keyrefs():  # a copy in one step, since other threads add theirs
+            if (other := reference()) is not None and other.is_closed():
+                _drivers.pop(other, None)
         reactor = get_reactor()
         driver = _drivers[loop] = Driver()
         loop.add_reader(driver.fd, driver.dispatch)
