@@ -15,6 +15,7 @@ import ferrule.aio
 
 ROOT = Path(__file__).parents[1]
 PINGS = 5000
+CALLS_PER_TURN = 100
 
 
 @contextlib.contextmanager
@@ -72,11 +73,22 @@ def serve_tags(transport, count):
 
 
 def serve_callers(transport, _count):
-    if transport != "asyncio":
-        listener = listen(transport)
-        while True:
-            listener.accept().close()
+    listener = listen(transport)
+    while True:
+        listener.accept().close()
 
+
+def serve_awaited_callers(transport, _count):
+    async def main():
+        listener = await ferrule.aio.listen(f"{transport}://127.0.0.1:0")
+        print(listener.address, flush=True)
+        while True:
+            await (await listener.accept()).close()
+
+    asyncio.run(main())
+
+
+def serve_streams(_transport, _count):
     async def main():
         listener = await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1", 0)
         print(listener.sockets[0].getsockname()[1], flush=True)
@@ -156,25 +168,53 @@ def matching(transport, count):
     return {"ns_per_message": statistics.median(costs) * 1e9}
 
 
-def opening(transport, count):
-    """Connections opened and closed one after another, each until the server's close is seen."""
+def call(address):
+    for _ in range(CALLS_PER_TURN):
+        with ferrule.connect(address) as connection, contextlib.suppress(ferrule.Closed):
+            connection.recv()
 
-    async def streams(port):
-        for _ in range(count):
-            reader, writer = await asyncio.open_connection("127.0.0.1", port)
-            await reader.read()
-            writer.close()
-            await writer.wait_closed()
 
-    with server("callers", transport) as address:
-        start = time.perf_counter()
-        if transport == "asyncio":
-            asyncio.run(streams(int(address)))
-        else:
-            for _ in range(count):
-                with ferrule.connect(address) as connection, contextlib.suppress(ferrule.Closed):
-                    connection.recv()
-        return {"per_second": count / (time.perf_counter() - start)}
+async def call_awaited(address):
+    for _ in range(CALLS_PER_TURN):
+        async with await ferrule.aio.connect(address) as connection:
+            with contextlib.suppress(ferrule.Closed):
+                await connection.recv()
+
+
+async def call_streams(port):
+    for _ in range(CALLS_PER_TURN):
+        reader, writer = await asyncio.open_connection("127.0.0.1", int(port))
+        await reader.read()
+        writer.close()
+        await writer.wait_closed()
+
+
+def opening(turns):
+    """Connections opened and closed each second, one after another, each until the server's close
+    is seen. The kinds take short turns, since they differ by less than a shared machine drifts.
+    """
+    kinds = {
+        "asyncio": ("streams", "tcp", call_streams),
+        "tcp": ("callers", "tcp", call),
+        "tcp_awaited": ("awaited_callers", "tcp", call_awaited),
+        "shm": ("callers", "shm", call),
+    }
+    seconds = dict.fromkeys(kinds, 0.0)
+    cores = os.sched_getaffinity(0)
+    with contextlib.ExitStack() as stack, asyncio.Runner() as runner:
+        addresses = {}
+        for kind, (role, transport, _) in kinds.items():
+            os.sched_setaffinity(0, cores)
+            addresses[kind] = stack.enter_context(server(role, transport))
+        for turn in range(turns + 1):
+            for kind, (_, _, dial) in kinds.items():
+                start = time.perf_counter()
+                if coroutine := dial(addresses[kind]):
+                    runner.run(coroutine)
+                if turn:  # the first loads modules
+                    seconds[kind] += time.perf_counter() - start
+    rates = {kind: turns * CALLS_PER_TURN / seconds[kind] for kind in kinds}
+    return rates | {f"{kind}/asyncio": rates[kind] / rates["asyncio"] for kind in list(kinds)[1:3]}
 
 
 def importing():

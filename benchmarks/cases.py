@@ -61,9 +61,7 @@ CASES = {
     "timer": varied(alone.timer_delay, (64, 16 << 20)),
     "connections": varied(alone.many_connections, (1, 10, 100, 1000)),
     "tags": varied(alone.matching, (10, 100_000)),
-    "opening": {
-        via: partial(in_new_process, alone.opening, via, 1000) for via in (*TRANSPORTS, "asyncio")
-    },
+    "opening": {"per_second": partial(in_new_process, alone.opening, 20)},
     "import": {"ferrule": alone.importing},
 }
 

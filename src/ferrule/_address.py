@@ -30,9 +30,8 @@ class Address:
         return self._scheme
 
     def __str__(self) -> str:
-        prefix = f"{self._scheme}://" if self._scheme else ""
         host = f"[{self._host}]" if ":" in self._host else self._host
-        return f"{prefix}{host}:{self._port}"
+        return f"{self._scheme}://{host}:{self._port}" if self._scheme else f"{host}:{self._port}"
 
     def __repr__(self) -> str:
         return f"<Address {self}>"

@@ -46,7 +46,12 @@ class Options(NamedTuple):
         return "<Options>"  # keeps the secret out of tracebacks and logs
 
 
+_DEFAULTS = {None: Options(), **{name: Options(transports=(name,)) for name in TRANSPORTS}}
+
+
 def parse_options(address: Address, given: OptionArguments) -> Options:
+    if not given:
+        return _DEFAULTS[address.scheme]
     values: dict[str, Any] = {}
     for name, value in given.items():
         if name not in _CHECKS:

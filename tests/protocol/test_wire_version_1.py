@@ -88,7 +88,7 @@ def test_greeting_and_its_seals():
         "01 2b00 0101 01" + "63" * 16 + "0000000002000000 0000000400000000 03 0200 020301 7631"
     )
     server.unread += record
-    assert Hello.decode(server.decode()[1] + b"a later version's field") == hello
+    assert vars(Hello.decode(server.decode()[1] + b"a later version's field")) == vars(hello)
     client.unread += server.encode(Kind.HELLO, Hello(True, b"s" * 16, 1, 2).encode())
     client.decode()
     client.agree(b"secret")

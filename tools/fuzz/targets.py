@@ -27,7 +27,7 @@ def fuzz_greeting(data):
                     assert not (agreed and secret) or kind is Kind.REFUSE, "a forged seal passed"
                     if kind is Kind.HELLO:
                         hello = Hello.decode(body)
-                        assert Hello.decode(hello.encode()) == hello
+                        assert vars(Hello.decode(hello.encode())) == vars(hello)
                         codec.agree(secret)
                         agreed = True
                     else:

@@ -22,10 +22,17 @@ from ferrule._errors import (
 )
 from ferrule._options import MAX_PRIVATE_DATA, Options
 from ferrule._protocol.greeting import (
+    ACCEPT,
+    HELLO,
+    INVITE,
+    JOINED,
+    PASS,
+    PROOF,
+    REFUSE,
+    REJECT,
     TRANSPORT_CODES,
     VERSION,
     Hello,
-    Kind,
     Refusal,
     decode_note,
     encode_note,
@@ -47,9 +54,9 @@ class _Server(Dialogue):
     step = "waiting for its hello"
 
     async def greet(self) -> Hello:
-        hello = Hello.decode((await self.hear(Kind.HELLO))[1])
+        hello = Hello.decode((await self.hear(HELLO))[1])
         secret = self.options.secret
-        if not hello.versions[0] <= VERSION <= hello.versions[1]:
+        if not hello.oldest <= VERSION <= hello.newest:
             self._refuse(Refusal.VERSION, ProtocolError(f"the server speaks version {VERSION}"))
         if hello.has_secret != (secret is not None):
             lacking = "client" if secret else "server"
@@ -60,10 +67,10 @@ class _Server(Dialogue):
             # The client goes first, so that a stranger gets nothing to guess the secret against.
             self.step = "waiting for its proof of the secret"
             try:
-                await self.hear(Kind.PROOF)
+                await self.hear(PROOF)
             except AuthenticationError:
                 self._refuse(Refusal.SECRET, AuthenticationError("the secrets differ"))
-            self.say(Kind.PROOF)
+            self.say(PROOF)
         if hello.transports == ("rdma",) and "rdma" in self.options.transports:
             # The client's demand admits software devices on this side too.
             self.options = self.options._replace(transports=hello.transports)
@@ -87,9 +94,9 @@ class _Server(Dialogue):
         except OSError as error:
             return self._pass(name, reason_of(error))
         try:
-            self.say(Kind.INVITE, encode_note(code, invitation.details))
-            kind, body = await self.hear(Kind.JOINED, Kind.PASS)
-            if kind is Kind.PASS:
+            self.say(INVITE, encode_note(code, invitation.details))
+            kind, body = await self.hear(JOINED, PASS)
+            if kind is PASS:
                 self.passed_over[name] = f"at the client: {printable(decode_note(body)[1])}"
                 return False
             try:
@@ -105,11 +112,11 @@ class _Server(Dialogue):
 
     def _pass(self, name: str, reason: str) -> bool:
         self.passed_over[name] = reason
-        self.say(Kind.PASS, encode_note(TRANSPORT_CODES[name], reason.encode()[:400]))
+        self.say(PASS, encode_note(TRANSPORT_CODES[name], reason.encode()[:400]))
         return False
 
     def _refuse(self, why: Refusal, error: Error) -> NoReturn:
-        self.say(Kind.REFUSE, encode_note(why, str(error).encode()[:400]))
+        self.say(REFUSE, encode_note(why, str(error).encode()[:400]))
         self.flush()
         raise error
 
@@ -143,7 +150,7 @@ class _Greeted(Caller[C]):
         server = self._stop_watching()
         try:
             name = "tcp" if server.link is None else server.link.name
-            server.say(Kind.ACCEPT, encode_note(TRANSPORT_CODES[name], private_data))
+            server.say(ACCEPT, encode_note(TRANSPORT_CODES[name], private_data))
             server.flush()
             return self._finish(server.conclude(self._hello, self.private_data))
         finally:
@@ -151,7 +158,7 @@ class _Greeted(Caller[C]):
 
     def send_reject(self, private_data: bytes) -> None:
         with contextlib.closing(self._stop_watching()) as server, contextlib.suppress(PeerLost):
-            server.say(Kind.REJECT, encode_note(0, private_data))
+            server.say(REJECT, encode_note(0, private_data))
             server.flush()
 
 
@@ -193,13 +200,14 @@ class TcpDoor(Door[C], Generic[C]):
 
     def _on_caller(self, sock: socket.socket, sockaddr: tuple[Any, ...]) -> None:
         peer = sockets.address_of(sockaddr)
-        log.debug("%s: calling %s", peer, self.address)
         server = _Server(self.reactor, sock, peer, self._options, is_server=True)
         job: Job[None] = Job(self.reactor, "")
+        if job.start_now(self._greet(job, server)).finished:
+            return
+        log.debug("%s: calling %s", peer, self.address)
         self._greetings[job] = time.monotonic(), server
         if self._timer is None:
             self._timer = self.reactor.call_later(_PATIENCE_WHEN_CROWDED / 2, self._expire)
-        job.start_now(self._greet(job, server))
         self.room_changed()
 
     async def _greet(self, job: Job[None], server: _Server) -> None:
@@ -211,14 +219,13 @@ class TcpDoor(Door[C], Generic[C]):
                 raise
             log.info("%s: turned away: %s", server.peer_address, error)
         else:
-            del self._greetings[job]
             self.announce(caller)
             # A call that is waiting in accept() answers first, and saves a packet.
             if caller in self.unanswered:
                 self.reactor.call_soon(caller.wait_for_answer)
         finally:
-            self._greetings.pop(job, None)
-            self.room_changed()
+            if self._greetings.pop(job, None):
+                self.room_changed()
 
     def _on_exhausted(self) -> None:
         self._short_of_descriptors = True

@@ -8,11 +8,11 @@ cimport cython
 
 from ferrule._protocol.native cimport cpu_relax, monotonic
 from ferrule._protocol.session cimport Session
+from ferrule._runtime.bell cimport on_service_thread
 
 import sys
 
 from ferrule._errors import inherited_error
-from ferrule._runtime.reactor import on_service_thread
 
 
 cdef extern from "<semaphore.h>" nogil:

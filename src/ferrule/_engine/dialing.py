@@ -15,6 +15,14 @@ from ferrule._errors import (
 )
 from ferrule._options import Options
 from ferrule._protocol.greeting import (
+    ACCEPT,
+    HELLO,
+    INVITE,
+    JOINED,
+    PASS,
+    PROOF,
+    REFUSE,
+    REJECT,
     VERSION,
     Hello,
     Kind,
@@ -32,6 +40,7 @@ from ferrule._transports.tcp import keep_alive
 
 # A transport that does not answer, as behind a firewall, must leave time for the next one.
 _JOIN_SHARE = 0.4
+_ANSWERS = (ACCEPT, REJECT, PASS, INVITE)
 
 
 async def dial(
@@ -42,24 +51,21 @@ async def dial(
     options: Options,
     set_step: Callable[[str], None],
 ) -> Opened:
-    obstacles = {
-        name: obstacle
-        for name in options.transports
-        if name != "tcp" and (obstacle := upgrade_to(name).obstacle(options))
-    }
-    if len(obstacles) == len(options.transports):
+    usable, obstacles = [], {}
+    for name in options.transports:
+        if name != "tcp" and (obstacle := upgrade_to(name).obstacle(options)):
+            obstacles[name] = obstacle
+        else:
+            usable.append(name)
+    if not usable:
         reasons = "; ".join(f"{name}: {why}" for name, why in obstacles.items())
         raise TransportUnavailable(f"no transport to {address} can be used ({reasons})")
-    set_step(f"opening a TCP connection to {address}")
-    sock = await sockets.dial(reactor, address, source)
-    try:
-        peer = sockets.address_of(sock.getpeername())
-    except OSError:
-        peer = Address(address.host, address.port)  # it has gone, which the first read will say
+    set_step(f"opening a TCP connection to {address!s}")
+    sock, peer = await sockets.dial(reactor, address, source)
     client = _Client(reactor, sock, peer, options, is_server=False)
     client.passed_over = obstacles
     try:
-        return await client.greet(private_data, set_step)
+        return await client.greet(tuple(usable), private_data, set_step)
     except ProtocolError as error:
         raise blamed(peer, error) from None
     except AuthenticationError as error:
@@ -71,37 +77,38 @@ async def dial(
 
 
 class _Client(Dialogue):
-    async def greet(self, private_data: bytes, set_step: Callable[[str], None]) -> Opened:
-        options, peer = self.options, self.peer_address
-        usable = tuple(name for name in options.transports if name not in self.passed_over)
+    async def greet(
+        self, usable: tuple[str, ...], private_data: bytes, set_step: Callable[[str], None]
+    ) -> Opened:
         self.hello(usable, private_data)
         self.flush()  # first, so that the server works while this side does
+        options, peer = self.options, str(self.peer_address)
         keep_alive(self.sock.fileno(), options.peer_timeout)
-        log.debug("%s: said hello from %s", peer, self.local_address)
+        log.debug("%s: said hello from %s", peer, self.local_address())
         set_step(f"waiting for the hello of {peer}")
-        hello = Hello.decode((await self._hear(Kind.HELLO))[1])
-        if hello.versions != (VERSION, VERSION):
-            raise ProtocolError(f"it chose version {hello.versions[1]}, which we did not offer")
+        hello = Hello.decode((await self.hear(HELLO))[1])
+        if not hello.oldest == hello.newest == VERSION:
+            raise ProtocolError(f"it chose version {hello.newest}, which we did not offer")
         if options.secret is not None and not hello.has_secret:
             raise AuthenticationError("it has no secret")
         self.codec.agree(options.secret)
         if options.secret is not None:
             set_step(f"waiting for {peer} to prove the secret")
-            self.say(Kind.PROOF)
-            await self._hear(Kind.PROOF)
+            self.say(PROOF)
+            await self.hear(PROOF)
         while True:
             set_step(f"waiting for {peer} to accept")
-            kind, body = await self._hear(Kind.PASS, Kind.INVITE, Kind.ACCEPT, Kind.REJECT)
+            kind, body = await self.hear(*_ANSWERS)
             code, data = decode_note(body)
-            if kind is Kind.REJECT:
+            if kind is REJECT:
                 raise rejected(peer, data)
             name = transport_named(code)
             if name not in usable or name in self.passed_over:
                 raise ProtocolError(f"it named the transport {name}, which is not on offer")
-            if kind is Kind.ACCEPT:
+            if kind is ACCEPT:
                 return self._accepted(name, hello, data)
             self.drop_link()
-            if kind is Kind.PASS:
+            if kind is PASS:
                 self.passed_over[name] = f"at the server: {printable(data)}"
             else:
                 set_step(f"setting up {name} with {peer}")
@@ -110,8 +117,9 @@ class _Client(Dialogue):
     def _accepted(self, name: str, hello: Hello, private_data: bytes) -> Opened:
         if name != ("tcp" if self.link is None else self.link.name):
             raise ProtocolError(f"it accepted over {name}, which was not set up")
-        better = self.options.transports[: self.options.transports.index(name)]
-        self.passed_over = {key: self.passed_over[key] for key in better if key in self.passed_over}
+        if reasons := self.passed_over:
+            better = self.options.transports[: self.options.transports.index(name)]
+            self.passed_over = {key: reasons[key] for key in better if key in reasons}
         return self.conclude(hello, private_data)
 
     async def _join(self, name: str, code: int, details: bytes, *, last: bool) -> None:
@@ -125,16 +133,15 @@ class _Client(Dialogue):
         except OSError as error:
             reason = self.passed_over[name] = reason_of(error)
             log.debug("%s: passing over %s: %s", self.peer_address, name, reason)
-            self.say(Kind.PASS, encode_note(code, reason.encode()[:400]))
+            self.say(PASS, encode_note(code, reason.encode()[:400]))
         else:
-            self.say(Kind.JOINED, encode_note(code))
+            self.say(JOINED, encode_note(code))
 
-    async def _hear(self, *expected: Kind) -> tuple[Kind, bytes]:
-        kind, body = await self.hear(Kind.REFUSE, *expected)
-        if kind is not Kind.REFUSE:
-            return kind, body
+    def out_of_turn(self, kind: Kind, body: bytes) -> Error:
+        if kind is not REFUSE:
+            return super().out_of_turn(kind, body)
         code, text = decode_note(body)
         if code == Refusal.TRANSPORT:
-            raise TransportUnavailable(self.no_transport())
+            return TransportUnavailable(self.no_transport())
         error: type[Error] = AuthenticationError if code == Refusal.SECRET else ProtocolError
-        raise error(f"it says '{printable(text)}'")
+        return error(f"it says '{printable(text)}'")

@@ -7,9 +7,9 @@ import socket
 from typing import cast
 
 from ferrule._address import Address
-from ferrule._errors import PeerLost, ProtocolError
+from ferrule._errors import Error, PeerLost, ProtocolError
 from ferrule._options import Options
-from ferrule._protocol.greeting import MAX_BODY, NONCE_SIZE, Codec, Hello, Kind
+from ferrule._protocol.greeting import HELLO, MAX_BODY, NONCE_SIZE, Codec, Hello, Kind
 from ferrule._protocol.link import Link
 from ferrule._runtime.reactor import Reactor
 from ferrule._runtime.sockets import address_of
@@ -17,7 +17,10 @@ from ferrule._runtime.tasks import readable
 from ferrule._transports.opening import TOKEN_SIZE, Meeting, Opened, Upgrade
 from ferrule._transports.tcp import TcpLink
 
+_SPINS = 4  # a record is awaited for longer than a message, since it is known to be due
 
+
+@functools.cache
 def upgrade_to(transport: str) -> Upgrade:
     return cast(Upgrade, importlib.import_module(f"ferrule._transports.{transport}"))
 
@@ -42,17 +45,24 @@ class Dialogue:
         self.passed_over: dict[str, str] = {}
         self.link: Link | None = None  # other than TCP
         self._unsent = b""
+        self._local_address: Address | None = None
 
-    @functools.cached_property
     def local_address(self) -> Address:
-        return address_of(self.sock.getsockname())
+        if self._local_address is None:
+            self._local_address = address_of(self.sock.getsockname())
+        return self._local_address
 
     def hello(self, transports: tuple[str, ...] = (), private_data: bytes = b"") -> None:
         options = self.options
-        limits = options.max_message_size, options.max_buffered
-        nonce = os.urandom(NONCE_SIZE)
-        hello = Hello(options.secret is not None, nonce, *limits, transports, private_data)
-        self.say(Kind.HELLO, hello.encode())
+        hello = Hello(
+            options.secret is not None,
+            os.urandom(NONCE_SIZE),
+            options.max_message_size,
+            options.max_buffered,
+            transports,
+            private_data,
+        )
+        self.say(HELLO, hello.encode())
 
     def say(self, kind: Kind, body: bytes = b"") -> None:
         """It leaves with the next `flush` or `hear`."""
@@ -68,15 +78,20 @@ class Dialogue:
             raise self._lost(reason_of(error)) from None
 
     async def hear(self, *expected: Kind) -> tuple[Kind, bytes]:
-        answer_due = bool(self._unsent)
-        self.flush()
-        while (record := self.codec.decode()) is None:
-            if answer_due or not self.read():
+        if self._unsent:
+            self.flush()
+        spin = _SPINS * self.options.spin
+        while not self.codec.unread or (record := self.codec.decode()) is None:
+            if not self.reactor.linger(self.sock.fileno(), spin):
                 await readable(self.sock.fileno())
-            answer_due = False
+            spin = 0  # or a record that trickles in would hold up the timers
+            self.read()
         if record[0] not in expected:
-            raise ProtocolError(f"its greeting has a {record[0].name} out of turn")
+            raise self.out_of_turn(*record)
         return record
+
+    def out_of_turn(self, kind: Kind, body: bytes) -> Error:
+        return ProtocolError(f"its greeting has a {kind.name} out of turn")
 
     def read(self) -> bool:
         try:
@@ -95,7 +110,7 @@ class Dialogue:
             self.codec.token(f"{side} {transport}".encode())[:TOKEN_SIZE]
             for side in ("client", "server")
         )
-        addresses = self.local_address, self.peer_address
+        addresses = self.local_address(), self.peer_address
         return Meeting(self.reactor, self.options, *addresses, client, server)
 
     def no_transport(self) -> str:
@@ -103,7 +118,7 @@ class Dialogue:
         return f"no transport to {self.peer_address} can be used ({reasons})"
 
     def conclude(self, hello: Hello, private_data: bytes) -> Opened:
-        addresses = self.local_address, self.peer_address
+        addresses = self.local_address(), self.peer_address
         link, self.link = self.link, None
         if link is None:
             early = bytes(self.codec.unread)
@@ -117,8 +132,10 @@ class Dialogue:
             link.close()
 
     def close(self) -> None:
-        self.drop_link()
-        self.sock.close()
+        if self.link is not None:
+            self.drop_link()
+        if self.sock.fileno() >= 0:
+            self.sock.close()
 
     def _lost(self, reason: str) -> PeerLost:
         return PeerLost(f"lost {self.peer_address} during the greeting: {reason}")

@@ -62,7 +62,12 @@ cdef class Vigil(Waiter):
 
     cdef int wake(self, Operation operation) except -1:
         self.driver.due.append(self.future)
-        return 0 if self.driver.dispatching else self.driver.ring()
+        if self.driver.dispatching:
+            return 0
+        if operation.channel is not None:
+            return self.driver.ring()
+        self.driver.bell.ring_after_turn()
+        return 0
 
     def expire(self):
         if not self.future.done():

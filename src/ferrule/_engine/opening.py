@@ -6,7 +6,6 @@ Each way of meeting is loaded on first need, which keeps `import ferrule` light.
 import functools
 import importlib
 from collections.abc import Callable
-from types import ModuleType
 
 from ferrule._address import Address, AddressLike, parse_address, parse_destination, parse_source
 from ferrule._engine.channel import Channel
@@ -25,9 +24,8 @@ from ferrule._runtime.reactor import Reactor, get_reactor, log
 from ferrule._runtime.tasks import Job, Task
 from ferrule._transports.opening import Opened
 
-
-def _rdma() -> ModuleType:
-    return importlib.import_module("ferrule._transports.rdma")
+_load = functools.cache(importlib.import_module)
+_RDMA = "ferrule._transports.rdma"
 
 
 def _new_channel(reactor: Reactor, options: Options, opened: Opened) -> Channel:
@@ -38,7 +36,6 @@ def _new_channel(reactor: Reactor, options: Options, opened: Opened) -> Channel:
         opened.link.close()
         raise
     steward.admit(channel)
-    log.debug("%s: connected over %s", opened.peer_address, opened.link.name)
     return channel
 
 
@@ -51,9 +48,7 @@ async def dial(
     set_step: Callable[[str], None],
 ) -> Channel:
     """In a job. `set_step` is told what a timeout should name."""
-    from ferrule._engine import dialing
-
-    meet = _rdma().dial if address.scheme == "rdma" else dialing.dial
+    meet = _load(_RDMA if address.scheme == "rdma" else "ferrule._engine.dialing").dial
     opened = await meet(reactor, address, source, private_data, options, set_step)
     return _new_channel(reactor, options, opened)
 
@@ -64,7 +59,7 @@ async def open_door(
     """In a job."""
     from ferrule._engine import answering
 
-    listen = _rdma().listen if address.scheme == "rdma" else answering.open_tcp_door
+    listen = _load(_RDMA).listen if address.scheme == "rdma" else answering.open_tcp_door
     finish = functools.partial(_new_channel, reactor, options)
     reactor.service(Steward)  # now, while there are descriptors to be had
     door: Door[Channel] = await listen(reactor, address, backlog, options, finish, Channel.abort)
@@ -77,10 +72,10 @@ def start_connect(
 ) -> Task[Channel]:
     target, origin = parse_destination(address), parse_source(source)
     options = parse_options(target, given)
-    limit = _rdma().MAX_CONNECT_DATA if target.scheme == "rdma" else MAX_PRIVATE_DATA
+    limit = _load(_RDMA).MAX_CONNECT_DATA if target.scheme == "rdma" else MAX_PRIVATE_DATA
     data = check_private_data(private_data, limit)
     reactor = get_reactor()
-    job: Job[Channel] = Job(reactor, f"connecting to {target}", undo=Channel.abort)
+    job: Job[Channel] = Job(reactor, f"connecting to {target!s}", undo=Channel.abort)
     set_step = functools.partial(setattr, job, "step")
     return job.start(dial(reactor, target, origin, data, options, set_step))
 

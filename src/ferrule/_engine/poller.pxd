@@ -1,9 +1,10 @@
 from ferrule._engine.channel cimport Channel, Watcher
+from ferrule._runtime.bell cimport Bell
 
 
 cdef class Poller(Watcher):
     cdef readonly int fd
-    cdef int bell
+    cdef Bell bell
     cdef bint ringing
     cdef dict channels  # by descriptor, for those in the epoll set
     cdef dict ready

@@ -1,56 +1,36 @@
 """Many channels behind one descriptor, for the service thread or an event loop to watch."""
 
 from cpython.exc cimport PyErr_SetFromErrno
-from libc.stdint cimport uint32_t, uint64_t
-from posix.unistd cimport close, read, write
+from posix.unistd cimport close
 
-from ferrule._protocol.system cimport EFD_CLOEXEC, EFD_NONBLOCK, eventfd
-
-
-cdef extern from "<sys/epoll.h>" nogil:
-    enum:
-        EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLL_CTL_DEL, EPOLLIN
-    union epoll_data:
-        int fd
-    struct epoll_event:
-        uint32_t events
-        epoll_data data
-    int epoll_create1(int flags)
-    int epoll_ctl(int epoll, int action, int fd, epoll_event* event)
-    int epoll_wait(int epoll, epoll_event* events, int room, int timeout)
-
-cdef enum:
-    BATCH = 64
-
-
-cdef int control(int epoll, int action, int fd, int events) noexcept:
-    cdef epoll_event event
-    event.events, event.data.fd = events, fd
-    return epoll_ctl(epoll, action, fd, &event)
+from ferrule._runtime.epoll cimport (
+    BATCH, EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLIN, control,
+    epoll_create1, epoll_event, epoll_wait,
+)
 
 
 cdef class Poller(Watcher):
     def __cinit__(self):
+        self.fd = -1
         self.channels, self.ready = {}, {}
-        self.fd = epoll_create1(EPOLL_CLOEXEC)
-        self.bell = -1 if self.fd < 0 else eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
-        if self.bell < 0 or control(self.fd, EPOLL_CTL_ADD, self.bell, EPOLLIN):
+        self.bell = Bell()
+        if self.bell.fd >= 0:
+            self.fd = epoll_create1(EPOLL_CLOEXEC)
+        if self.fd < 0 or control(self.fd, EPOLL_CTL_ADD, self.bell.fd, EPOLLIN):
             PyErr_SetFromErrno(OSError)
 
     def __dealloc__(self):
         close(self.fd)
-        close(self.bell)
 
     def close(self):
         close(self.fd)
-        close(self.bell)
-        self.fd = self.bell = -1
+        self.fd = -1
+        self.bell.close()
 
     cdef int ring(self) except -1:
-        cdef uint64_t one = 1
         if not self.ringing:
             self.ringing = True
-            write(self.bell, &one, sizeof(one))
+            self.bell.ring()
         return 0
 
     cdef int update(self, Channel channel, int events) except -1:
@@ -76,12 +56,11 @@ cdef class Poller(Watcher):
     cdef int serve_all(self) except -1:
         """Gives one turn to each channel that is ready."""
         cdef epoll_event events[BATCH]
-        cdef uint64_t count
         cdef int index
         self.dispatches += 1
         for index in range(epoll_wait(self.fd, events, BATCH, 0)):
-            if events[index].data.fd == self.bell:
-                read(self.bell, &count, sizeof(count))
+            if events[index].data.fd == self.bell.fd:
+                self.bell.hush()
                 self.ringing = False
                 continue
             channel = self.channels.get(events[index].data.fd)

@@ -29,6 +29,7 @@ cdef extern from *:
     unsigned calls_until_look
 
 cdef object ZERO = 0
+cdef dict MODES = {"whole": WHOLE, "into": INTO, "parts": PARTS}
 cdef double SHARE = 500e-6
 cdef unsigned CALLS_BETWEEN_LOOKS = 8
 
@@ -91,7 +92,7 @@ cdef class Port:
 
     def __init__(self, Channel channel, str kind):
         self.channel = channel
-        self.mode = {"whole": WHOLE, "into": INTO, "parts": PARTS}[kind]
+        self.mode = MODES[kind]
 
     def __getitem__(self, slice arguments not None):
         buffer, tag, timeout = arguments.start, arguments.stop, arguments.step

@@ -69,6 +69,8 @@ cdef class Steward(Poller):
         if not self.sweeping:
             self.sweeping = True
             self.reactor.call_later(SWEEP, self.sweep)
+        if self.log_level() <= logging.DEBUG:
+            self.log.debug("%s: connected over %s", channel.peer, channel.link.name)
 
     def back_up(self, Poller loop):
         """From any thread: has the loop's channels served while that loop is held up."""

@@ -6,13 +6,12 @@ from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 from posix.time cimport timespec
-from posix.unistd cimport close, getpid, read, write
+from posix.unistd cimport getpid
 
 from ferrule._engine.channel cimport Watcher, note_outcome, worth_trying
 from ferrule._protocol.native cimport monotonic
-from ferrule._protocol.system cimport (
-    EFD_CLOEXEC, EFD_NONBLOCK, POLLIN, eventfd, pollfd, ppoll, sched_yield,
-)
+from ferrule._protocol.system cimport POLLIN, pollfd, ppoll, sched_yield
+from ferrule._runtime.bell cimport Bell
 from ferrule._transports.gather cimport push_all
 
 import threading
@@ -37,28 +36,27 @@ cdef object threads = threading.local()
 cdef class Sleeper(Watcher):
     """One for each thread."""
 
-    cdef int bell
+    cdef Bell bell
     cdef int pid
     cdef bint asleep
     cdef bint woken
     cdef double nap
 
     def __cinit__(self):
-        self.bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
+        self.bell = Bell()
         self.pid = getpid()
         self.nap = MAIN_THREAD_NAP if threading.get_native_id() == self.pid else NAP
-        if self.bell < 0:
+        if self.bell.fd < 0:
             self.nap = NAP_WITHOUT_BELL
 
-    def __dealloc__(self):
-        close(self.bell)
-
     cdef int wake(self, Operation operation) except -1:
-        cdef uint64_t one = 1
         self.woken = True
         if self.asleep:
             self.asleep = False
-            write(self.bell, &one, sizeof(one))
+            if operation is not None and operation.channel is None:
+                self.bell.ring_after_turn()
+            else:
+                self.bell.ring()
         return 0
 
     cdef int update(self, Channel channel, int events) except -1:
@@ -100,21 +98,20 @@ cdef class Sleeper(Watcher):
     cdef void doze(self, pollfd* fds, Py_ssize_t count, double deadline) noexcept:
         cdef double seconds = 0 if self.woken else max(0.0, min(deadline - monotonic(), self.nap))
         cdef timespec timeout
-        cdef uint64_t rings
         timeout.tv_sec = <long>seconds
         timeout.tv_nsec = <long>((seconds - <long>seconds) * 1e9)
-        fds[0] = pollfd(self.bell, POLLIN, 0)
+        fds[0] = pollfd(self.bell.fd, POLLIN, 0)
         self.asleep = True
         with nogil:
             ppoll(fds, count, &timeout, NULL)
-        if not self.asleep:
-            read(self.bell, &rings, sizeof(rings))
+        if fds[0].revents:
+            self.bell.hush()
         self.asleep = False
 
 
 cdef Sleeper this_thread():
     cdef Sleeper sleeper = getattr(threads, "sleeper", None)
-    if sleeper is None or sleeper.pid != getpid() or sleeper.bell < 0:
+    if sleeper is None or sleeper.pid != getpid() or sleeper.bell.fd < 0:
         sleeper = threads.sleeper = Sleeper()
     return sleeper
 

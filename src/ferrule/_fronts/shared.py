@@ -111,8 +111,9 @@ class ConnectionBase:
     def __init__(self, channel: Channel) -> None:
         self._whole: Port[bytearray] = Port(channel, "whole")
         self._into: Port[int] = Port(channel, "into")
-        self._parts: Port[list[bytearray]] = Port(channel, "parts")
-        self._arrays: Port[NDArray[Any]] = Port(channel, "parts")
+        parts: Port[Any] = Port(channel, "parts")
+        self._parts: Port[list[bytearray]] = parts
+        self._arrays: Port[NDArray[Any]] = parts
         self._channel = channel  # last: if Ctrl-C comes before, the channel is given back
 
     def __del__(self) -> None:

@@ -9,7 +9,6 @@ import functools
 import hashlib
 import hmac
 import struct
-from typing import NamedTuple
 
 from ferrule._errors import AuthenticationError, ProtocolError, printable
 from ferrule._options import MAX_PRIVATE_DATA
@@ -36,25 +35,38 @@ class Kind(enum.IntEnum):
     REFUSE = 8
 
 
+# Looking a member up in its class takes several times as long.
+HELLO, PROOF, INVITE, JOINED, PASS, ACCEPT, REJECT, REFUSE = Kind
+
+
 class Refusal(enum.IntEnum):
     VERSION = 1
     SECRET = 2
     TRANSPORT = 3
 
 
-class Hello(NamedTuple):
-    has_secret: bool
-    nonce: bytes
-    max_message_size: int
-    max_buffered: int
-    transports: tuple[str, ...] = ()
-    private_data: bytes = b""
-    versions: tuple[int, int] = (VERSION, VERSION)
+class Hello:
+    def __init__(
+        self,
+        has_secret: bool,
+        nonce: bytes,
+        max_message_size: int,
+        max_buffered: int,
+        transports: tuple[str, ...] = (),
+        private_data: bytes = b"",
+        oldest: int = VERSION,
+        newest: int = VERSION,
+    ) -> None:
+        self.has_secret, self.nonce = has_secret, nonce
+        self.max_message_size, self.max_buffered = max_message_size, max_buffered
+        self.transports, self.private_data = transports, private_data
+        self.oldest, self.newest = oldest, newest  # versions
 
     def encode(self) -> bytes:
-        codes = bytes(TRANSPORT_CODES[name] for name in self.transports)
+        codes = _codes_of(self.transports)
         fixed = _HELLO.pack(
-            *self.versions,
+            self.oldest,
+            self.newest,
             self.has_secret,
             self.nonce,
             self.max_message_size,
@@ -72,13 +84,22 @@ class Hello(NamedTuple):
         start = _HELLO.size + count
         if size > MAX_PRIVATE_DATA or start + size > len(body):
             raise ProtocolError(f"its hello claims {size} bytes of private data")
-        known = [_NAMES[code] for code in body[_HELLO.size : start] if code in _NAMES]
-        transports, data = tuple(dict.fromkeys(known)), body[start : start + size]
-        return cls(bool(flags & 1), nonce, max_size, window, transports, data, (oldest, newest))
+        transports, data = _known_among(body[_HELLO.size : start]), body[start : start + size]
+        return cls(bool(flags & 1), nonce, max_size, window, transports, data, oldest, newest)
 
 
 _KINDS = {kind.value: kind for kind in Kind}
 _NAMES = {code: name for name, code in TRANSPORT_CODES.items()}
+
+
+@functools.cache
+def _codes_of(transports: tuple[str, ...]) -> bytes:
+    return bytes(TRANSPORT_CODES[name] for name in transports)
+
+
+@functools.lru_cache(maxsize=16)
+def _known_among(codes: bytes) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(_NAMES[code] for code in codes if code in _NAMES))
 
 
 def encode_note(code: int, data: bytes = b"") -> bytes:
@@ -127,9 +148,9 @@ class Codec:
         return hmac.digest(self._key, b"token " + label, "sha256")
 
     def encode(self, kind: Kind, body: bytes = b"") -> bytes:
-        if kind is Kind.HELLO:
+        if kind is HELLO:
             self._hellos[self._is_server] = body
-        elif self._sealed and kind is not Kind.REFUSE:
+        elif self._sealed and kind is not REFUSE:
             body += self._seal(self._is_server, kind, body)
         magic, self._magic_sent = b"" if self._magic_sent else MAGIC, True
         return magic + _HEADER.pack(kind, len(body)) + body
@@ -140,11 +161,11 @@ class Codec:
         if not unread:
             return None
         if not self._magic_seen:
-            if not MAGIC.startswith(unread[: len(MAGIC)]):
+            if not unread.startswith(MAGIC):
+                if MAGIC.startswith(unread):
+                    return None
                 start = printable(bytes(unread), 16)
                 raise ProtocolError(f"it does not speak ferrule; it began with '{start}'")
-            if len(unread) < len(MAGIC):
-                return None
             del unread[: len(MAGIC)]
             self._magic_seen = True
         if len(unread) < _HEADER.size:
@@ -157,11 +178,11 @@ class Codec:
             return None
         body = bytes(unread[_HEADER.size : end])
         del unread[:end]
-        if self._sealed and kind is not Kind.REFUSE:
+        if self._sealed and kind is not REFUSE:
             body, seal = body[:-_SEAL_SIZE], body[-_SEAL_SIZE:]
             if not hmac.compare_digest(seal, self._seal(not self._is_server, kind, body)):
                 raise AuthenticationError("its proof does not match our secret")
-        elif kind is Kind.HELLO and not self._hellos[not self._is_server]:
+        elif kind is HELLO and not self._hellos[not self._is_server]:
             self._hellos[not self._is_server] = body
         return kind, body
 

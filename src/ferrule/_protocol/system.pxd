@@ -14,11 +14,6 @@ cdef extern from "<poll.h>" nogil:
     int poll(pollfd* fds, unsigned long count, int timeout)
     int ppoll(pollfd* fds, unsigned long count, timespec* timeout, void* signals)
 
-cdef extern from "<sys/eventfd.h>" nogil:
-    enum:
-        EFD_CLOEXEC, EFD_NONBLOCK
-    int eventfd(unsigned value, int flags)
-
 cdef extern from "<sys/socket.h>" nogil:
     enum:
         MSG_DONTWAIT, MSG_NOSIGNAL

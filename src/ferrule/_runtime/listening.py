@@ -25,7 +25,7 @@ class Caller(abc.ABC, Generic[C]):
         self.door = door
         self.peer_address = peer_address
         self.private_data = private_data
-        self._gone: BaseException | None = None
+        self._gone: BaseException | str | None = None  # why it can no longer be accepted
 
     @abc.abstractmethod
     async def send_accept(self, private_data: bytes) -> C:
@@ -42,14 +42,15 @@ class Caller(abc.ABC, Generic[C]):
         return job.start(self.run_accept(private_data))
 
     async def run_accept(self, private_data: bytes) -> C:
-        if not self._settle(Error(f"the request from {self.peer_address} was accepted already")):
-            assert self._gone is not None
-            raise fresh_copy(self._gone)
+        if not self._settle("was accepted already"):
+            if isinstance(self._gone, BaseException):
+                raise fresh_copy(self._gone)
+            raise Error(f"the request from {self.peer_address} {self._gone}")
         return await self.send_accept(private_data)
 
     def reject(self, private_data: bytes = b"", why: BaseException | None = None) -> None:
         """Does nothing if the request was answered or its caller has gone."""
-        if self._settle(why or Error(f"the request from {self.peer_address} was rejected")):
+        if self._settle(why or "was rejected"):
             log.debug("%s: rejected", self.peer_address)
             self.send_reject(private_data)
 
@@ -59,10 +60,10 @@ class Caller(abc.ABC, Generic[C]):
             self.door.requests.items.remove(self)
             self.door.room_changed()
 
-    def _settle(self, later_error: BaseException) -> bool:
+    def _settle(self, why: BaseException | str) -> bool:
         if self._gone is not None:
             return False
-        self._gone = later_error
+        self._gone = why
         self.door.unanswered.discard(self)
         return True
 
@@ -102,8 +103,13 @@ class Door(abc.ABC, Generic[C]):
         if self.closed:
             caller.reject()
             return
-        log.debug("%s: waiting for the application at %s", caller.peer_address, self.address)
         self.unanswered.add(caller)
+        if self._accepted.demand > self._accepting and not (
+            self.requests.items or self.requests.demand
+        ):
+            self._start_accepting(caller)
+            return
+        log.debug("%s: waiting for the application at %s", caller.peer_address, self.address)
         self.requests.put(caller)
         self._accept_more()
         self.room_changed()
@@ -142,10 +148,13 @@ class Door(abc.ABC, Generic[C]):
     def _accept_more(self) -> None:
         """Apart from the calls that want them, so that giving up a call drops no caller."""
         while self.requests.items and self._accepted.demand > self._accepting:
-            self._accepting += 1
-            job: Job[None] = Job(self.reactor, "")
-            job.start_now(self._accept_one(self.requests.items.popleft()))
+            self._start_accepting(self.requests.items.popleft())
             self.room_changed()
+
+    def _start_accepting(self, caller: Caller[C]) -> None:
+        self._accepting += 1
+        job: Job[None] = Job(self.reactor, "")
+        job.start_now(self._accept_one(caller))
 
     async def _accept_one(self, caller: Caller[C]) -> None:
         try:

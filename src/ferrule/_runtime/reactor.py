@@ -9,6 +9,7 @@ import contextlib
 import functools
 import heapq
 import logging
+import math
 import os
 import select
 import signal
@@ -64,27 +65,25 @@ class Timer:
 
 
 class Reactor:
-    """`call_soon`, `deferred` and `check_owner` are for any thread; the rest are not."""
+    """`call_soon`, `hand_over`, `deferred` and `check_owner` alone are for any thread."""
 
     def __init__(self) -> None:
         self.inherited = False
         self.resources: set[Resource] = set()
         self._services: dict[Callable[[Reactor], Any], Any] = {}
-        self._closables: weakref.WeakSet[Closable] = weakref.WeakSet()
+        self._closables: set[weakref.ref[Closable]] = set()
         self._timers: list[Timer] = []
         self._prune_at = 64
         self._watched: dict[int, Callable[[], object]] = {}
         self._turn = threading.RLock()  # held by a fork, so that the child sees no half-done step
         with contextlib.ExitStack() as undo:
             self._epoll = undo.enter_context(select.epoll())
-            self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-            undo.callback(os.close, self._bell)
-            self._calls = Calls(self._bell)
+            self._calls = Calls(self._epoll.fileno())
+            undo.callback(self._calls.close)
             # Takes no lock, so finalizers may use it. Does nothing in a forked child.
-            self.call_soon = self._calls.add
-            self.watch(self._bell, READABLE, lambda: os.eventfd_read(self._bell))
-            self._thread = threading.Thread(target=self._run, name="ferrule", daemon=True)
-            self._thread.start()
+            self.call_soon, self.hand_over = self._calls.add, self._calls.hand_over
+            self.linger = self._calls.linger
+            threading.Thread(target=self._run, name="ferrule", daemon=True).start()
             undo.pop_all()
 
     def check_owner(self) -> None:
@@ -115,7 +114,7 @@ class Reactor:
 
     def own(self, closable: ClosableT) -> ClosableT:
         """Has a forked child close this socket or disown this link, lest it hide our death."""
-        self._closables.add(closable)
+        self._closables.add(weakref.ref(closable, self._closables.discard))
         return closable
 
     def service(self, make: Callable[["Reactor"], ServiceT]) -> ServiceT:
@@ -127,21 +126,16 @@ class Reactor:
 
     def _run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
-        while True:
-            self._calls.asleep = True
-            events = self._epoll.poll(0 if self._calls.queue else self._until_next_timer(), 64)
-            self._calls.asleep = False
-            with self._turn:
-                self._take_turn(events)
-
-    def _until_next_timer(self) -> float | None:
         timers = self._timers
-        while timers and not timers[0].call:
-            heapq.heappop(timers)
-        return min(max(0.0, timers[0].when - time.monotonic()), 3600) if timers else None
+        while True:
+            while timers and not timers[0].call:
+                heapq.heappop(timers)
+            ready = self._calls.sleep(timers[0].when - time.monotonic() if timers else math.inf)
+            with self._turn:
+                self._take_turn(ready)
 
-    def _take_turn(self, events: list[tuple[int, int]]) -> None:
-        for fd, _ in events:
+    def _take_turn(self, ready: list[int]) -> None:
+        for fd in ready:
             if call := self._watched.get(fd):
                 _call_logged(call, ())
         now = time.monotonic()
@@ -175,13 +169,13 @@ class Reactor:
 
     def _disown(self) -> None:
         self.inherited = True
-        self._calls.bell = -1
+        self._calls.close()
         for resource in list(self.resources):
             resource.disown()
-        for closable in list(self._closables):
-            getattr(closable, "disown", closable.close)()
+        for reference in list(self._closables):
+            if (closable := reference()) is not None:
+                getattr(closable, "disown", closable.close)()
         self._epoll.close()
-        os.close(self._bell)
 
 
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
@@ -206,10 +200,6 @@ def get_reactor() -> Reactor:
                 _current = Reactor()
                 _close_when_worker_ends()
     return _current
-
-
-def on_service_thread() -> bool:
-    return _current is not None and _current._thread.ident == threading.get_ident()
 
 
 def _at_exit() -> None:

@@ -6,7 +6,7 @@ import select
 import socket
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from ferrule._address import Address
 from ferrule._errors import nobody_listening
@@ -17,30 +17,39 @@ from ferrule._runtime.tasks import outcome, writable
 _STREAM = socket.SOCK_STREAM | socket.SOCK_NONBLOCK | socket.SOCK_CLOEXEC
 _RETRY_DELAY = 0.05
 
+# A resolved address, as the socket module takes it: a family, and a sockaddr.
+Endpoint: TypeAlias = tuple[int, tuple[Any, ...]]
 
-class Endpoint(NamedTuple):
-    """A resolved address, as the socket module takes it."""
 
-    family: int
-    sockaddr: tuple[Any, ...]
+class _Socket(socket.socket):
+    __slots__ = ()
+    # Plain numbers: making enumerations of them is most of what `accept` costs.
+    family, type = socket.SocketType.family, socket.SocketType.type  # type: ignore[assignment]
 
 
 def address_of(sockaddr: tuple[Any, ...], scheme: str | None = None) -> Address:
     host = sockaddr[0]
-    if len(sockaddr) == 4 and sockaddr[3] and "%" not in host:
-        host = f"{host}%{sockaddr[3]}"
-    if host.startswith("::ffff:") and "." in host:
-        host = host.removeprefix("::ffff:")
+    if len(sockaddr) == 4:
+        if sockaddr[3] and "%" not in host:
+            host = f"{host}%{sockaddr[3]}"
+        if "." in host:
+            host = host.removeprefix("::ffff:")
     return Address(host, sockaddr[1], scheme)
 
 
 async def resolve(address: Address) -> list[Endpoint]:
     """In a job. IPv4 comes first, so that both sides read `localhost` alike."""
+    host = address.host
+    if host.replace(".", "").isdecimal() and host.isascii():  # checked as IPv4
+        return [(socket.AF_INET, (host, address.port))]
+    return await _ask_resolver(address)
 
+
+async def _ask_resolver(address: Address) -> list[Endpoint]:
     def look_up(flags: int) -> list[Endpoint]:
         host = address.host.encode() if address.host.isascii() else address.host
         found = socket.getaddrinfo(host, address.port, type=socket.SOCK_STREAM, flags=flags)
-        return sorted((Endpoint(row[0], row[4]) for row in found), key=lambda end: end.family)
+        return sorted(((row[0], row[4]) for row in found), key=lambda endpoint: endpoint[0])
 
     def look_up_name() -> None:
         try:
@@ -49,8 +58,6 @@ async def resolve(address: Address) -> list[Endpoint]:
             code, reason = error.args if isinstance(error, OSError) else (0, error)
             answer.fail(socket.gaierror(code, f"cannot resolve {address.host!r}: {reason}"))
 
-    if address.host.replace(".", "").isdecimal() and address.host.isascii():  # checked as IPv4
-        return [Endpoint(socket.AF_INET, (address.host, address.port))]
     try:
         return look_up(socket.AI_NUMERICHOST)
     except (OSError, UnicodeError):
@@ -60,7 +67,7 @@ async def resolve(address: Address) -> list[Endpoint]:
 
 
 def new_socket(reactor: Reactor, family: int) -> socket.socket:
-    return reactor.own(socket.socket(family, _STREAM))
+    return reactor.own(_Socket(family, _STREAM))
 
 
 async def bind(reactor: Reactor, address: Address, backlog: int) -> socket.socket:
@@ -78,14 +85,16 @@ async def bind(reactor: Reactor, address: Address, backlog: int) -> socket.socke
     return sock
 
 
-async def dial(reactor: Reactor, address: Address, source: Address | None = None) -> socket.socket:
-    """In a job: a socket connected to the first of the host's addresses that answers."""
+async def dial(
+    reactor: Reactor, address: Address, source: Address | None = None
+) -> tuple[socket.socket, Address]:
+    """In a job: a socket connected to the first of the host's addresses that answers, and that."""
     sources = dict(await resolve(source)) if source else {}
     code, reason = errno.EAFNOSUPPORT, "the source is not of that address family"
     for family, sockaddr in await resolve(address):
         if source is None or family in sources:
             try:
-                return await _dial_one(reactor, Endpoint(family, sockaddr), sources.get(family))
+                return await _dial_one(reactor, family, sockaddr, sources.get(family))
             except OSError as error:
                 code, reason = error.args
     if code == errno.ECONNREFUSED:
@@ -95,27 +104,38 @@ async def dial(reactor: Reactor, address: Address, source: Address | None = None
 
 
 async def _dial_one(
-    reactor: Reactor, target: Endpoint, source: tuple[Any, ...] | None
-) -> socket.socket:
-    sock = new_socket(reactor, target.family)
+    reactor: Reactor, family: int, target: tuple[Any, ...], source: tuple[Any, ...] | None
+) -> tuple[socket.socket, Address]:
+    sock = new_socket(reactor, family)
     try:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if source:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             sock.bind(source)
-        sock.connect_ex(target.sockaddr)
-        # Asking again gives the outcome of the attempt under way.
-        while (code := sock.connect_ex(target.sockaddr)) in (errno.EALREADY, errno.EINPROGRESS):
-            await writable(sock.fileno())
-        if code not in (0, errno.EISCONN):
-            raise OSError(code, os.strerror(code))
+        sock.connect_ex(target)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        try:
+            peer = sock.getpeername()
+        except OSError:
+            peer = await _finish_dialing(sock, target)
         # Dialing a free local port can pick that same port as the source, and so succeed.
-        if sock.getsockname() == sock.getpeername():
+        if sock.getsockname() == peer:
             raise OSError(errno.ECONNREFUSED, "connected to itself")
     except BaseException:
         sock.close()
         raise
-    return sock
+    return sock, address_of(peer)
+
+
+async def _finish_dialing(sock: socket.socket, target: tuple[Any, ...]) -> Any:
+    # Asking again gives the outcome of the attempt under way.
+    while (code := sock.connect_ex(target)) in (errno.EALREADY, errno.EINPROGRESS):
+        await writable(sock.fileno())
+    if code not in (0, errno.EISCONN):
+        raise OSError(code, os.strerror(code))
+    try:
+        return sock.getpeername()
+    except OSError:
+        return target  # it has gone, which the first read will say
 
 
 class Acceptor:

@@ -1,5 +1,6 @@
 """Operations that the service thread carries out, and coroutines that run on it."""
 
+import functools
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Generic, TypeVar
 
@@ -17,13 +18,14 @@ class Task(Operation[T], Generic[T]):
     so that a connection is closed or a message goes back to its queue.
     """
 
-    at_hand = False  # it has nothing to wait for but the service thread
+    __slots__ = ("at_hand", "on_cancel", "reactor", "step", "undo")
 
     def __init__(
         self, reactor: Reactor, step: str, *, undo: Callable[[T], object] | None = None
     ) -> None:
         reactor.check_owner()
         self.reactor = reactor
+        self.at_hand = False  # it has nothing to wait for but the service thread
         self.step = step  # follows "timed out"
         self.undo = undo
         self.on_cancel: Callable[[], object] | None = None
@@ -31,7 +33,7 @@ class Task(Operation[T], Generic[T]):
     def launch(self, function: Callable[..., object], *args: Any) -> None:
         """Queues its first step. Ctrl-C here leaves nobody to wait for it, so that cancels it."""
         try:
-            self.reactor.call_soon(function, *args)
+            self.reactor.hand_over(function, *args)
         except BaseException:
             if not self.cancel():
                 self.give_back()
@@ -101,6 +103,8 @@ def detached(error: Exception) -> Exception:
 class Pause:
     """What a job's coroutine awaits: a descriptor, an operation or a delay."""
 
+    __slots__ = ("delay", "events", "fd", "operation")
+
     def __init__(
         self,
         fd: int = -1,
@@ -144,9 +148,15 @@ async def outcome(operation: Operation[T], timeout: float | None = None) -> T:
 class Job(Task[T]):
     """A task whose steps are a coroutine. Cancelling closes it, which runs its `finally`s."""
 
-    _coroutine: Coroutine[Pause, None, T] | None = None
-    _pause: Pause | None = None
-    _timer: Timer | None = None
+    __slots__ = ("_coroutine", "_pause", "_timer")
+
+    def __init__(
+        self, reactor: Reactor, step: str, *, undo: Callable[[T], object] | None = None
+    ) -> None:
+        Task.__init__(self, reactor, step, undo=undo)
+        self._coroutine: Coroutine[Pause, None, T] | None = None
+        self._pause: Pause | None = None
+        self._timer: Timer | None = None
 
     def start(self, coroutine: Coroutine[Any, None, T]) -> "Job[T]":
         """From any thread."""
@@ -165,7 +175,8 @@ class Job(Task[T]):
     def _resume(self, pause: Pause | None) -> None:
         if pause is not self._pause or self._coroutine is None or self.finished:
             return
-        self._end_pause()
+        if pause is not None:
+            self._end_pause()
         try:
             self._begin_pause(self._coroutine.send(None))
         except StopIteration as stop:
@@ -177,9 +188,7 @@ class Job(Task[T]):
             self.fail(detached(error))
 
     def _begin_pause(self, pause: Pause) -> None:
-        def resume() -> None:
-            self._resume(pause)
-
+        resume = functools.partial(self._resume, pause)
         self._pause = pause
         if pause.fd >= 0:
             self.reactor.watch(pause.fd, pause.events, resume)

@@ -11,16 +11,23 @@ from ferrule._runtime.reactor import Reactor
 TOKEN_SIZE = 16
 
 
-class Opened(NamedTuple):
+class Opened:
     """A link that both sides have agreed on, and what each learnt of the other."""
 
-    link: Link
-    local_address: Address
-    peer_address: Address
-    private_data: bytes
-    peer_max_message_size: int
-    peer_max_buffered: int
-    passed_over: dict[str, str]
+    def __init__(
+        self,
+        link: Link,
+        local_address: Address,
+        peer_address: Address,
+        private_data: bytes,
+        peer_max_message_size: int,
+        peer_max_buffered: int,
+        passed_over: dict[str, str],
+    ) -> None:
+        self.link, self.local_address, self.peer_address = link, local_address, peer_address
+        self.private_data, self.passed_over = private_data, passed_over
+        self.peer_max_message_size = peer_max_message_size
+        self.peer_max_buffered = peer_max_buffered
 
 
 class Meeting(NamedTuple):

@@ -42,10 +42,10 @@ async def resolve_pair(address: Address, source: Address | None) -> tuple[bytes,
     targets = await sockets.resolve(address)
     if source is None:
         return pack(targets[0]), None
-    sources = {origin.family: origin for origin in await sockets.resolve(source)}
-    for target in targets:
-        if target.family in sources:
-            return pack(target), pack(sources[target.family])
+    sources = dict(await sockets.resolve(source))
+    for family, target in targets:
+        if family in sources:
+            return pack((family, target)), pack((family, sources[family]))
     raise OSError(
         errno.EAFNOSUPPORT,
         f"cannot connect to {address}: source {source} is not of that address family",

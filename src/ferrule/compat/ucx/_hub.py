@@ -230,7 +230,7 @@ class Hub:
 
     async def _dial(self, wire: Wire, address: Address) -> None:
         try:
-            sock = await sockets.dial(self.reactor, address)
+            sock, _ = await sockets.dial(self.reactor, address)
         except OSError as error:
             del self._dials[wire]
             self.matcher.broke(wire, error.with_traceback(None))

@@ -211,10 +211,10 @@ async def dial(
     private_data: bytes,
     source: Address | None,
 ) -> Session:
-    sock = await sockets.dial(reactor, address, source)
+    sock, reached = await sockets.dial(reactor, address, source)
     try:
         keep_alive(sock.fileno(), options.peer_timeout)
-        peer = sockets.address_of(sock.getpeername(), "tcp")
+        peer = Address(reached.host, reached.port, "tcp")
         _send(sock, private_data)
         return _Session(reactor, sock, peer, await _receive(sock, peer, "answer"), confirmed=False)
     except BaseException:
