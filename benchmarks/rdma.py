@@ -4,6 +4,7 @@
 
 SERVER is its address on the RDMA network. Both hosts need perftest, and this project and Python at
 the same paths. Without --via the server runs here, as it does in the guest of tools/rdma-vm.
+Routing picks the device for both programs, since perftest with -R ignores a source address.
 """
 
 import argparse
@@ -59,7 +60,7 @@ def with_ferrule(args):
         args, [sys.executable, "-m", __spec__.name, "--serve", args.server]
     ) as peer:
         address = peer.stdout.readline().strip()
-        with ferrule.connect(address, source=args.source, private_data=plan) as connection:
+        with ferrule.connect(address, private_data=plan) as connection:
             trips, calls = [], write_calls()
             for _ in range(args.pings):
                 start = time.perf_counter()
@@ -83,11 +84,10 @@ def with_ferrule(args):
 
 def perftest(args, program, size, count, column):
     common = [program, "-R", "-F", "-p", str(PERFTEST_PORT), "-s", str(size), "-n", str(count)]
-    source = [f"--source_ip={args.source}"] if args.source else []
-    with server_process(args, [*common, f"--source_ip={args.server}"]):
+    with server_process(args, common):
         for _ in range(20):  # it does not say when it is listening
             time.sleep(1)
-            run = subprocess.run([*common, *source, args.server], capture_output=True, text=True)
+            run = subprocess.run([*common, args.server], capture_output=True, text=True)
             if row := re.search(rf"^ {size} +{count} .*", run.stdout, re.MULTILINE):
                 return float(row[0].split()[column])
         raise RuntimeError(f"{program} failed: {run.stdout}{run.stderr}")
@@ -104,7 +104,6 @@ def main():
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
     parser.add_argument("server")
-    parser.add_argument("--source", help="this host's address on the RDMA network")
     parser.add_argument("--via", default="", help="what to put before a command for the server")
     parser.add_argument("--pings", type=int, default=10_000)
     parser.add_argument("--messages", type=int, default=2000)
@@ -117,6 +116,8 @@ def main():
     for _ in range(args.rounds):
         rounds["ferrule"].append(with_ferrule(args))
         rounds["perftest"].append(with_perftest(args))
+    pairs = zip(rounds["ferrule"], rounds["perftest"], strict=True)
+    rounds["ratio"] = [{key: ours[key] / theirs[key] for key in theirs} for ours, theirs in pairs]
     print_table("program", rounds)
 
 
