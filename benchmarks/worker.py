@@ -5,12 +5,9 @@ counts. Both ends of every message carry a sequence number that the receiver che
 window is compared in full. The kernel's TCP counters confirm the transport.
 """
 
-import contextlib
 import json
 import os
-import socket
 import statistics
-import struct
 import sys
 import time
 import traceback
@@ -18,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.counters import tcp_bytes_received
 from benchmarks.libraries import PEERS
 
 STREAMS = {"rate": (64, 2048), "1MiB": (1 << 20, 8), "16MiB": (16 << 20, 2)}
@@ -142,17 +140,6 @@ def paced(peer, seconds):
     server_share = float(peer.swap("cpu", str(share).encode()))
     median, worst = np.percentile(trips or [0], [50, 99])
     return {"trip_us": median, "p99_us": worst, "server_cpu_percent": 100 * server_share}
-
-
-def tcp_bytes_received():
-    total = 0
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            if os.readlink(f"/proc/self/fd/{fd}").startswith("socket:"):
-                with socket.socket(fileno=os.dup(fd)) as sock:
-                    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
-                total += struct.unpack_from("Q", info, 128)[0]
-    return total
 
 
 def pin(placement, rank):

@@ -1,14 +1,11 @@
 import array
-import contextlib
 import hashlib
-import os
-import socket
-import struct
 from pathlib import Path
 
 import pytest
 
 import ferrule
+from benchmarks.counters import tcp_bytes_received
 from tests.contract.fronts import outcome, payload
 
 # Around each size at which a link or the protocol changes its way.
@@ -34,17 +31,6 @@ def test_every_size_comes_back_intact(connection, remote, large):
     stats = connection.stats()
     assert stats["messages_sent"] == stats["messages_received"] == len(sizes)
     assert stats["bytes_sent"] == stats["bytes_received"] == sum(sizes)
-
-
-def tcp_bytes_received():
-    total = 0
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            if os.readlink(f"/proc/self/fd/{fd}").startswith("socket:"):
-                with socket.socket(fileno=os.dup(fd)) as sock:
-                    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
-                total += struct.unpack_from("Q", info, 128)[0]
-    return total
 
 
 def wire_bytes():

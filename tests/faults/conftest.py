@@ -1,7 +1,21 @@
+from pathlib import Path
+
 import pytest
 
 from tests.faults import kit
 from tests.faults.puppet import Puppet
+
+
+def pytest_collection_modifyitems(config, items):
+    """The guest runs what is marked `on_rdma`, and of that only what takes a transport."""
+
+    def belongs_here(item):
+        if not kit.GUEST or item.path.parent != Path(__file__).parent:
+            return True
+        return item.get_closest_marker("on_rdma") and "transport" in item.fixturenames
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs_here(item)])
+    items[:] = filter(belongs_here, items)
 
 
 @pytest.fixture(params=kit.TRANSPORTS)

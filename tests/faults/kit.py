@@ -14,8 +14,9 @@ import time
 import ferrule
 
 PATIENCE = 60
-LOOPBACK = "127.0.0.1:0"
-TRANSPORTS = ("tcp", "shm")
+GUEST = os.environ.get("RDMA_VM_A")
+LOOPBACK = f"{GUEST or '127.0.0.1'}:0"
+TRANSPORTS = ("rdma",) if GUEST else ("tcp", "shm")
 FRONTS = ("blocking", "asyncio")
 KiB, MiB = 1 << 10, 1 << 20
 # Either side of each size at which a message takes another path.

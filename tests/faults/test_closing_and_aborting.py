@@ -13,6 +13,7 @@ from tests.faults import kit
 from tests.faults.kit import PATIENCE, SIZES, KiB, MiB, background, connect_to, error_of, payload
 from tests.faults.puppet import Puppet
 
+pytestmark = pytest.mark.on_rdma
 EXPECTED = list(range(len(SIZES)))
 
 
@@ -161,7 +162,8 @@ def test_gets_from_a_closing_peer_hold_up_neither_side(front, transport):
     closing = background(server.close, timeout=PATIENCE)
     kit.eventually(lambda: server.closed)
     gets = [client.iget(key, bytearray(8)) for _ in range(300)]
-    assert {type(error_of(get.wait, timeout=5)) for get in gets} == {ferrule.Closed}
+    expected = type(None) if transport == "rdma" else ferrule.Closed  # the device serves those
+    assert {type(error_of(get.wait, timeout=5)) for get in gets} == {expected}
     assert read_to_the_end(client) == ([1], ferrule.Closed)
     closing.result(PATIENCE)
 
@@ -183,7 +185,7 @@ def test_loss_is_prompt_with_a_long_queue_around_an_unfinished_message():
 
 def test_stopped_peer_gets_everything_after_the_closer_has_died(transport, peer):
     def connect(my, address):
-        my.connection = ferrule.connect(address)
+        my.connection = ferrule.connect(address, transports=[transport])
 
     def send_and_close(my):
         for number in range(20):

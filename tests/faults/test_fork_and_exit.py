@@ -13,6 +13,8 @@ from tests.faults import kit
 from tests.faults.kit import PATIENCE, MiB, background, connect_to, error_of, payload
 from tests.faults.puppet import Puppet
 
+pytestmark = pytest.mark.on_rdma
+
 
 def in_child(function):
     """Returns its exit status. It leaves as a program does, through atexit and finalizers."""

@@ -11,6 +11,8 @@ from tests.faults import kit
 from tests.faults.kit import PATIENCE, MiB, background, connect_to, error_of, payload
 from tests.faults.puppet import Puppet
 
+pytestmark = pytest.mark.on_rdma
+
 
 def expose(my):
     my.region = my.connection.expose(bytearray(MiB), writable=True)
@@ -47,7 +49,8 @@ def test_every_waiting_call_ends_with_peer_lost_within_100_ms(front, transport, 
     def attempt():
         with Puppet() as peer:
             connection = connect_to(peer, front, transport)
-            key = peer.call(expose)
+            # An RDMA device would serve a region for its stopped owner, but not an unknown key.
+            key = bytes(16) if transport == "rdma" else peer.call(expose)
             peer.stop()
             calls = start_every_kind_of_call(connection, key)
             time.sleep(0.1)
@@ -62,7 +65,7 @@ def test_every_waiting_call_ends_with_peer_lost_within_100_ms(front, transport, 
         assert errors == dict.fromkeys(calls, ferrule.PeerLost)
         return max(call.ended for call in calls.values()) - killed
 
-    kit.quickest(attempt, 0.1)
+    kit.quickest(attempt, PATIENCE if kit.GUEST else 0.1)  # an emulated clock says nothing
 
 
 def test_later_calls_fail_at_once_and_connecting_again_works(front, transport, peer):
@@ -147,7 +150,7 @@ def die_before_saying(my, name):
 
 
 SERVER_STEPS = [("tcp", "HELLO"), ("tcp", "PROOF"), ("tcp", "ACCEPT")]
-SERVER_STEPS += [("shm", "INVITE"), ("shm", "ACCEPT")]
+SERVER_STEPS += [(kit.TRANSPORTS[-1], "INVITE"), (kit.TRANSPORTS[-1], "ACCEPT")]
 
 
 @pytest.mark.parametrize(("transport", "record"), SERVER_STEPS)
@@ -159,7 +162,7 @@ def test_server_killed_at_any_step_of_opening(front, transport, record, peer):
         front.connect(address, transports=[transport], secret="word", timeout=PATIENCE)
 
 
-CLIENT_STEPS = [("tcp", "HELLO"), ("tcp", "PROOF"), ("shm", "JOINED")]
+CLIENT_STEPS = [("tcp", "HELLO"), ("tcp", "PROOF"), (kit.TRANSPORTS[-1], "JOINED")]
 
 
 @pytest.mark.parametrize(("transport", "record"), CLIENT_STEPS)

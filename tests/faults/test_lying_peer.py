@@ -141,6 +141,14 @@ def test_peer_that_asks_and_never_reads_the_answers_is_cut_off(front):
         assert_blames(connection, waiting.exception(PATIENCE), "does not read")
 
 
+def test_peer_that_piles_up_gets_is_cut_off(front):
+    with connected(front, "tcp") as (liar, connection):
+        key = struct.unpack("<2Q", connection.expose(bytes(32 * MiB)).key)
+        waiting = background(connection.recv)
+        liar.write(b"".join(frame(raw.GET, n, *key, 0, 32 * MiB) for n in range(1, 1000)))
+        assert_blames(connection, waiting.exception(PATIENCE), "gets waiting")
+
+
 @pytest.mark.parametrize("size", [0, 256 * KiB + 1, 2**31, 2**32 - 1])
 def test_false_record_size_in_the_ring(front, size):
     with connected(front, "shm") as (liar, connection):

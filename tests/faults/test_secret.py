@@ -29,6 +29,7 @@ def refusal_heard(greeter):
     return kind is Kind.REFUSE and decode_note(body)[0] == Refusal.SECRET
 
 
+@pytest.mark.on_rdma
 def test_same_secret_connects_whether_text_or_bytes(front, transport):
     with front.listen(LOOPBACK, secret="clé") as listener:
         options = {"secret": "clé".encode(), "transports": [transport]}

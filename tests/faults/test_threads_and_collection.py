@@ -14,7 +14,9 @@ from ferrule import aio
 from tests.faults import kit
 from tests.faults.kit import PATIENCE, SIZES, MiB, background, connect_to, payload
 
+pytestmark = pytest.mark.on_rdma
 THREADS = 8
+SLOWDOWN = 6 if kit.GUEST else 1
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +32,7 @@ def results(calls):
 
 
 def test_threads_that_share_a_tag_get_each_message_once_and_whole(front, transport, lasting_peer):
-    each = 60
+    each = 60 // SLOWDOWN
 
     def send(thread):
         rng = random.Random(thread)
@@ -68,7 +70,7 @@ def test_no_thread_misses_its_wake_up(front, transport, spin, lasting_peer):
     """A thread other than the main one would sleep for a minute if it did."""
 
     def ping(tag):
-        for number in range(150):
+        for number in range(150 // SLOWDOWN):
             connection.send(payload(number, 16), tag=tag)
             assert connection.recv(tag=tag) == payload(number, 16)
 
@@ -98,6 +100,37 @@ def test_threads_and_loops_each_with_connections_of_their_own(transport):
 
     threads = [background(in_thread) for _ in range(4)]
     results(threads + [background(asyncio.run, in_loop()) for _ in range(4)])
+
+
+def test_other_loops_may_start_while_a_loop_reads_the_table_of_loops():
+    async def wait_once():
+        with pytest.raises(TimeoutError):
+            await listener.inner.accept(timeout=0.001)
+
+    def start_another():
+        loops.append(asyncio.new_event_loop())
+        background(loops[-1].run_until_complete, wait_once()).result(PATIENCE)
+
+    def interleave(frame, _event, _argument):
+        if not frame.f_code.co_filename.endswith("/weakref.py"):
+            return None
+        if len(loops) < 100:
+            start_another()
+        return interleave
+
+    async def traced():
+        sys.settrace(interleave)
+        try:
+            await wait_once()
+        finally:
+            sys.settrace(None)
+
+    loops = []
+    with kit.front_named("asyncio").listen(kit.LOOPBACK) as listener:
+        asyncio.run(traced())
+    assert loops
+    for loop in loops:
+        loop.close()
 
 
 @pytest.mark.parametrize("verb", ["close", "abort"])
@@ -137,7 +170,7 @@ def test_collection_at_any_moment_closes_what_was_dropped(transport, peer):
             return server
 
         def run():
-            servers = [litter(number) for number in range(40)]
+            servers = [litter(number) for number in range(40 // SLOWDOWN)]
             gc.collect()
             return servers
 

@@ -1,6 +1,7 @@
 """Runs tests against real kernel RDMA, in the emulated guest of tools/rdma-vm.
 
 python -m tests.rdma.harness rxe tests/rdma/guest -k reject
+python -m tests.rdma.harness siw tests/faults
 """
 
 import os
@@ -13,7 +14,8 @@ from pathlib import Path
 from tests.peers import uct
 
 ROOT = Path(__file__).resolve().parents[2]
-SUITES = ["tests/rdma/guest", "tests/contract"]
+# The rest of tests/faults takes minutes there, so it is run by name.
+SUITES = ["tests/rdma/guest", "tests/contract", "tests/faults/test_closing_and_aborting.py"]
 TIME_LIMIT = int(os.environ.get("RDMA_VM_TIMEOUT", 900))
 
 PACKAGES = [

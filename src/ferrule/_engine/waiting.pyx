@@ -312,7 +312,7 @@ def pick_finished(list given, list operations, double limit):
 
 
 cpdef abandon(Operation operation):
-    """Its caller was interrupted."""
+    """`Operation.abandon`, from wherever an interrupted call may find itself."""
     cdef Channel channel = operation.channel
     if channel is not None:
         if channel.inherited:
@@ -320,8 +320,7 @@ cpdef abandon(Operation operation):
         if channel.locked_here():  # the collector closed a coroutine in the middle of a call
             channel.call_soon(abandon, operation)
             return
-    if not operation.cancel():
-        operation.give_back()
+    operation.abandon()
 
 
 cpdef conclude(Operation operation, double limit):

@@ -93,6 +93,11 @@ cdef class Operation:
     def give_back(self):
         """It has finished, but its caller was interrupted and will not take the result."""
 
+    def abandon(self):
+        """Its caller was interrupted, whether or not it has finished."""
+        if not self.cancel():
+            self.give_back()
+
     def patience(self, limit):
         """How long to wait, given the caller's timeout. A poll must find what is already there."""
         return limit

@@ -72,7 +72,6 @@ class PortSpace(enum.IntEnum):
 
 TRANSITIONS: dict[tuple[State, Event | Call], State | Cause] = {
     (State.IDLE, Call.LISTEN): State.LISTENING,
-    (State.LISTENING, Event.CONNECT_REQUEST): State.LISTENING,
     (State.IDLE, Call.RESOLVE): State.RESOLVING_ADDRESS,
     (State.RESOLVING_ADDRESS, Event.ADDR_RESOLVED): State.RESOLVING_ROUTE,
     (State.RESOLVING_ROUTE, Event.ROUTE_RESOLVED): State.ROUTED,

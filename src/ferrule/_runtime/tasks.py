@@ -35,8 +35,7 @@ class Task(Operation[T], Generic[T]):
         try:
             self.reactor.hand_over(function, *args)
         except BaseException:
-            if not self.cancel():
-                self.give_back()
+            self.abandon()
             raise
 
     def complete(self, value: T) -> None:
@@ -137,8 +136,7 @@ async def outcome(operation: Operation[T], timeout: float | None = None) -> T:
         if not operation.finished:
             await Pause(operation=operation, delay=timeout)
     except BaseException:
-        if not operation.cancel():
-            operation.give_back()
+        operation.abandon()
         raise
     if not operation.finished and operation.cancel():
         raise TimeoutError(f"timed out after {timeout:g} s {operation.describe()}")

@@ -9,8 +9,12 @@ import time
 import pytest
 
 import ferrule
+from ferrule._protocol.greeting import decode_note
+from ferrule._protocol.rdma_headers import FerruleHeader
 from ferrule._transports.rdma.manager import DEVICE_CHECK_INTERVAL
+from ferrule.compat import verbs
 from tests.faults import interrupting, kit
+from tests.faults.by_hand import Greeter, dial
 from tests.faults.kit import PATIENCE, KiB, MiB, background, error_of, payload
 from tests.faults.puppet import Puppet
 from tests.rdma.guest.support import A, B, shell
@@ -54,18 +58,23 @@ def test_flood_stays_within_max_buffered():
     assert [kit.number_of(server.recv(timeout=PATIENCE)) for _ in sends] == list(range(40))
 
 
-def test_abort_that_crosses_a_close_ends_both():
-    client, server = pair()
-    for end in client, server:
-        for number in range(3):
-            end.isend(payload(number, 200 * KiB))
-    closing = background(error_of, client.close, timeout=PATIENCE)
-    server.abort()
-    assert type(closing.result(PATIENCE)) in (type(None), ferrule.PeerLost)
-    numbers = []
-    while not error_of(lambda: numbers.append(kit.number_of(client.recv(timeout=PATIENCE)))):
-        pass
-    assert numbers == [0, 1, 2][: len(numbers)]
+def test_link_goes_only_to_the_client_that_proved_the_secret():
+    def greet():
+        greeter = Greeter(stack.enter_context(dial(listener.address)))
+        greeter.greet("rdma", b"word")
+        return greeter
+
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(ferrule.listen((A, 0), secret="word"))
+        greeter, other = greet(), greet()
+        door = A, int.from_bytes(decode_note(greeter.hear()[1])[1], "big")
+
+        def visit(token):
+            return verbs.connect(door, private_data=FerruleHeader(9, 9).pack(token[:16]))
+
+        for token in bytes(16), other.codec.token(b"client rdma"):
+            assert type(error_of(visit, token)) is ferrule.Rejected
+        visit(greeter.codec.token(b"client rdma")).abort()
 
 
 def test_connection_that_is_collected_in_mid_transfer_delivers_and_closes():
