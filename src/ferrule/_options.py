@@ -46,7 +46,7 @@ class Options(NamedTuple):
         return "<Options>"  # keeps the secret out of tracebacks and logs
 
 
-_DEFAULTS = {None: Options(), **{name: Options(transports=(name,)) for name in TRANSPORTS}}
+_DEFAULTS = {name: Options((name,) if name else TRANSPORTS) for name in (None, *TRANSPORTS)}
 
 
 def parse_options(address: Address, given: OptionArguments) -> Options:

@@ -8,6 +8,7 @@ import os
 import random
 import signal
 import socket
+import threading
 import time
 
 import pytest
@@ -203,3 +204,21 @@ def test_what_a_withdrawn_buffer_holds_next_is_not_left_with_the_receiver(peer, 
     assert peer.call(lambda my: bytes(my.buffer).strip(b"\0")) == (
         b"" if then == "abort" else b"ok"
     )
+
+
+def test_ctrl_c_as_the_service_thread_starts_leaves_nothing_running(peer):
+    def interrupt_the_first_call(my):
+        def start_then_interrupt(thread):
+            threading.Thread.start = start
+            start(thread)
+            raise KeyboardInterrupt
+
+        before = kit.descriptors(), threading.active_count()
+        start, threading.Thread.start = threading.Thread.start, start_then_interrupt
+        with contextlib.suppress(KeyboardInterrupt):
+            ferrule.listen(kit.LOOPBACK)
+        kit.eventually(lambda: (kit.descriptors(), threading.active_count()) == before)
+        kit.round_trip(*kit.pair(ferrule, "tcp"))
+        return threading.Thread.start is start
+
+    assert peer.call(interrupt_the_first_call)

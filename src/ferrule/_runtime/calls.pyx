@@ -5,6 +5,7 @@ channels add to it under their locks, and finalizers at any moment.
 """
 
 from cpython.exc cimport PyErr_SetFromErrno
+from libc.errno cimport EINTR, errno
 from libc.math cimport ceil
 
 from ferrule._protocol.native cimport monotonic
@@ -61,6 +62,8 @@ cdef class Calls:
         with nogil:
             ring_postponed()
             count = epoll_wait(self.epoll, events, BATCH, milliseconds)
+        if count < 0 and errno != EINTR:
+            PyErr_SetFromErrno(OSError)
         self.asleep, self.crowded = False, count > 1
         return [events[index].data.fd for index in range(count)]
 

@@ -76,15 +76,17 @@ class Reactor:
         self._prune_at = 64
         self._watched: dict[int, Callable[[], object]] = {}
         self._turn = threading.RLock()  # held by a fork, so that the child sees no half-done step
-        with contextlib.ExitStack() as undo:
-            self._epoll = undo.enter_context(select.epoll())
-            self._calls = Calls(self._epoll.fileno())
-            undo.callback(self._calls.close)
-            # Takes no lock, so finalizers may use it. Does nothing in a forked child.
-            self.call_soon, self.hand_over = self._calls.add, self._calls.hand_over
-            self.linger = self._calls.linger
+        self._epoll = select.epoll()
+        self._calls = Calls(self._epoll.fileno())
+        # Takes no lock, so finalizers may use it. Does nothing in a forked child.
+        self.call_soon = self._calls.add
+        self.hand_over, self.linger = self._calls.hand_over, self._calls.linger
+        try:
             threading.Thread(target=self._run, name="ferrule", daemon=True).start()
-            undo.pop_all()
+        except BaseException:
+            # After Ctrl-C the thread may be running. The descriptors close when it has ended.
+            self.call_soon(sys.exit)
+            raise
 
     def check_owner(self) -> None:
         if self.inherited:
