@@ -12,6 +12,7 @@ import threading
 import time
 
 import ferrule
+from ferrule._runtime.reactor import get_reactor
 
 PATIENCE = 60
 GUEST = os.environ.get("RDMA_VM_A")
@@ -128,6 +129,13 @@ def pair(front, transport, address=LOOPBACK, **options):
         dialing = background(front.connect, listener.address, transports=[transport], **options)
         server = listener.accept(timeout=PATIENCE)
         return dialing.result(PATIENCE), server
+
+
+def dial_early_from_now_on():
+    """Has each `connect` over TCP alone make its socket on the calling thread."""
+    for connection in pair(ferrule, "tcp"):
+        connection.abort()
+    get_reactor().idle = lambda: True
 
 
 def listen_in(my, transport, options=None, address=LOOPBACK):

@@ -3,18 +3,23 @@
 import _thread
 import asyncio
 import contextlib
+import gc
+import itertools
 import logging
 import os
 import random
 import signal
 import socket
+import sys
 import threading
 import time
+import warnings
 
 import pytest
 
 import ferrule
 from ferrule import aio
+from ferrule._runtime.reactor import get_reactor
 from tests.faults import by_hand as raw
 from tests.faults import kit
 from tests.faults.interrupting import (
@@ -222,3 +227,60 @@ def test_ctrl_c_as_the_service_thread_starts_leaves_nothing_running(peer):
         return threading.Thread.start is start
 
     assert peer.call(interrupt_the_first_call)
+
+
+def test_connect_that_is_given_up_before_the_service_thread_sees_it_hangs_up(peer):
+    def give_up(my, address):
+        kit.dial_early_from_now_on()
+        busy = threading.Event()
+        get_reactor().call_soon(busy.wait)
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            my.error = error_of(ferrule.connect, address, transports=["tcp"], timeout=0)
+            busy.set()
+            ferrule.listen(kit.LOOPBACK).close()  # which is queued after the cancellation
+        return type(my.error), [str(warning.message) for warning in warned]
+
+    with socket.create_server(("127.0.0.1", 0)) as door:
+        door.settimeout(10)
+        assert peer.call(give_up, door.getsockname()) == (TimeoutError, [])
+        with door.accept()[0] as caller:
+            caller.settimeout(10)
+            assert caller.recv(1) == b""
+
+
+def test_ctrl_c_at_any_step_of_starting_to_connect_leaves_no_caller_behind(peer):
+    def interrupt_step(my, address, step):
+        """Returns whether starting had that many steps. The traceback is kept, as in a notebook."""
+        events, started = itertools.count(), []
+
+        def strike(frame, event, _):
+            if event == "return" and frame.f_code.co_name == "start_connect":
+                sys.setprofile(None)
+                started.append(True)
+            elif event in ("call", "c_return") and next(events) == step:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(strike)
+            error_of(ferrule.connect, address, transports=["tcp"], timeout=0)
+        except KeyboardInterrupt as error:
+            my.kept.append(error)
+        return not started
+
+    def prepare(my):
+        kit.dial_early_from_now_on()
+        gc.disable()
+        my.kept = []
+
+    peer.call(prepare)
+    with socket.create_server(("127.0.0.1", 0), backlog=256) as door:
+        steps = next(n for n in range(256) if not peer.call(interrupt_step, door.getsockname(), n))
+        door.setblocking(False)
+        callers = 0
+        with contextlib.suppress(BlockingIOError):
+            for callers in range(256):  # noqa: B007
+                with door.accept()[0] as caller:
+                    caller.settimeout(10)
+                    while caller.recv(4096):
+                        pass
+    assert steps > callers > 2

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import ferrule
@@ -67,3 +69,13 @@ def test_malformed_address_names_the_part_at_fault(given, fault):
 def test_bad_option_is_refused(call, error, arguments):
     with pytest.raises(error):
         call("tcp://127.0.0.1:1", **arguments)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.2", "0.0.0.0", "[::]", "[::ffff:0.0.0.0]"])
+def test_accepted_connection_knows_the_address_that_was_dialed(host):
+    with ferrule.listen(f"tcp://{host}:0") as listener, ThreadPoolExecutor() as pool:
+        accepting = pool.submit(listener.accept, timeout=30)
+        dialed = f"127.0.0.2:{listener.address.port}"
+        with ferrule.connect(dialed) as client, accepting.result() as server:
+            assert str(server.local_address) == str(client.peer_address) == dialed
+            assert server.peer_address == client.local_address

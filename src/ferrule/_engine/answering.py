@@ -54,6 +54,7 @@ class _Server(Dialogue):
     step = "waiting for its hello"
 
     async def greet(self) -> Hello:
+        answer = self.own_hello()  # while the client's is on its way
         hello = Hello.decode((await self.hear(HELLO))[1])
         secret = self.options.secret
         if not hello.oldest <= VERSION <= hello.newest:
@@ -61,7 +62,7 @@ class _Server(Dialogue):
         if hello.has_secret != (secret is not None):
             lacking = "client" if secret else "server"
             self._refuse(Refusal.SECRET, AuthenticationError(f"the {lacking} has no secret"))
-        self.hello()
+        self.say(HELLO, answer)
         self.codec.agree(secret)
         if secret is not None:
             # The client goes first, so that a stranger gets nothing to guess the secret against.
@@ -176,6 +177,9 @@ class TcpDoor(Door[C], Generic[C]):
         discard: Callable[[C], None],
     ) -> None:
         super().__init__(reactor, sockets.address_of(sock.getsockname(), scheme), backlog)
+        # On every interface, only a caller's own socket knows which address it came to.
+        bound = sockets.address_of(sock.getsockname())
+        self._local = None if bound.host in ("0.0.0.0", "::") else bound
         self.finish, self._discard, self._options = finish, discard, options
         self._greetings: dict[Job[None], tuple[float, _Server]] = {}  # oldest first
         self._timer: Timer | None = None
@@ -199,8 +203,8 @@ class TcpDoor(Door[C], Generic[C]):
             self._acceptor.pause()
 
     def _on_caller(self, sock: socket.socket, sockaddr: tuple[Any, ...]) -> None:
-        peer = sockets.address_of(sockaddr)
-        server = _Server(self.reactor, sock, peer, self._options, is_server=True)
+        peer, options = sockets.address_of(sockaddr), self._options
+        server = _Server(self.reactor, sock, peer, options, is_server=True, local=self._local)
         job: Job[None] = Job(self.reactor, "")
         if job.start_now(self._greet(job, server)).finished:
             return

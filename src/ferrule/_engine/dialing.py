@@ -1,5 +1,6 @@
 """The client's side of the greeting."""
 
+import socket
 from collections.abc import Callable
 
 from ferrule._address import Address
@@ -50,6 +51,7 @@ async def dial(
     private_data: bytes,
     options: Options,
     set_step: Callable[[str], None],
+    early: socket.socket | None,
 ) -> Opened:
     usable, obstacles = [], {}
     for name in options.transports:
@@ -61,7 +63,7 @@ async def dial(
         reasons = "; ".join(f"{name}: {why}" for name, why in obstacles.items())
         raise TransportUnavailable(f"no transport to {address} can be used ({reasons})")
     set_step(f"opening a TCP connection to {address!s}")
-    sock, peer = await sockets.dial(reactor, address, source)
+    sock, peer = await sockets.dial(reactor, address, source, early)
     client = _Client(reactor, sock, peer, options, is_server=False)
     client.passed_over = obstacles
     try:
@@ -80,7 +82,7 @@ class _Client(Dialogue):
     async def greet(
         self, usable: tuple[str, ...], private_data: bytes, set_step: Callable[[str], None]
     ) -> Opened:
-        self.hello(usable, private_data)
+        self.say(HELLO, self.own_hello(usable, private_data))
         self.flush()  # first, so that the server works while this side does
         options, peer = self.options, str(self.peer_address)
         keep_alive(self.sock.fileno(), options.peer_timeout)

@@ -9,7 +9,7 @@ from typing import cast
 from ferrule._address import Address
 from ferrule._errors import Error, PeerLost, ProtocolError
 from ferrule._options import Options
-from ferrule._protocol.greeting import HELLO, MAX_BODY, NONCE_SIZE, Codec, Hello, Kind
+from ferrule._protocol.greeting import MAX_BODY, NONCE_SIZE, Codec, Hello, Kind
 from ferrule._protocol.link import Link
 from ferrule._runtime.reactor import Reactor
 from ferrule._runtime.sockets import address_of
@@ -38,6 +38,7 @@ class Dialogue:
         options: Options,
         *,
         is_server: bool,
+        local: Address | None = None,
     ) -> None:
         self.reactor, self.sock, self.options = reactor, sock, options
         self.peer_address = peer_address
@@ -45,24 +46,23 @@ class Dialogue:
         self.passed_over: dict[str, str] = {}
         self.link: Link | None = None  # other than TCP
         self._unsent = b""
-        self._local_address: Address | None = None
+        self._local_address = local
 
     def local_address(self) -> Address:
         if self._local_address is None:
             self._local_address = address_of(self.sock.getsockname())
         return self._local_address
 
-    def hello(self, transports: tuple[str, ...] = (), private_data: bytes = b"") -> None:
+    def own_hello(self, transports: tuple[str, ...] = (), private_data: bytes = b"") -> bytes:
         options = self.options
-        hello = Hello(
+        return Hello(
             options.secret is not None,
             os.urandom(NONCE_SIZE),
             options.max_message_size,
             options.max_buffered,
             transports,
             private_data,
-        )
-        self.say(HELLO, hello.encode())
+        ).encode()
 
     def say(self, kind: Kind, body: bytes = b"") -> None:
         """It leaves with the next `flush` or `hear`."""

@@ -6,6 +6,7 @@ Each way of meeting is loaded on first need, which keeps `import ferrule` light.
 import functools
 import importlib
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ferrule._address import Address, AddressLike, parse_address, parse_destination, parse_source
 from ferrule._engine.channel import Channel
@@ -24,8 +25,12 @@ from ferrule._runtime.reactor import Reactor, get_reactor, log
 from ferrule._runtime.tasks import Job, Task
 from ferrule._transports.opening import Opened
 
+if TYPE_CHECKING:
+    import socket
+
 _load = functools.cache(importlib.import_module)
 _RDMA = "ferrule._transports.rdma"
+_loaded: set[tuple[str, ...]] = set()  # choices of transports, with TCP, that have been dialed
 
 
 def _new_channel(reactor: Reactor, options: Options, opened: Opened) -> Channel:
@@ -46,10 +51,16 @@ async def dial(
     private_data: bytes,
     options: Options,
     set_step: Callable[[str], None],
+    early: "socket.socket | None" = None,
 ) -> Channel:
     """In a job. `set_step` is told what a timeout should name."""
-    meet = _load(_RDMA if address.scheme == "rdma" else "ferrule._engine.dialing").dial
-    opened = await meet(reactor, address, source, private_data, options, set_step)
+    arguments = reactor, address, source, private_data, options, set_step
+    if address.scheme == "rdma":
+        opened = await _load(_RDMA).dial(*arguments)
+    else:
+        opened = await _load("ferrule._engine.dialing").dial(*arguments, early)
+        if "tcp" in options.transports:
+            _loaded.add(options.transports)
     return _new_channel(reactor, options, opened)
 
 
@@ -74,10 +85,21 @@ def start_connect(
     options = parse_options(target, given)
     limit = _load(_RDMA).MAX_CONNECT_DATA if target.scheme == "rdma" else MAX_PRIVATE_DATA
     data = check_private_data(private_data, limit)
-    reactor = get_reactor()
-    job: Job[Channel] = Job(reactor, f"connecting to {target!s}", undo=Channel.abort)
-    set_step = functools.partial(setattr, job, "step")
-    return job.start(dial(reactor, target, origin, data, options, set_step))
+    reactor, early = get_reactor(), None
+    job: Job[Channel] | None = None
+    try:
+        # Only if the hello will follow at once, since a crowded listener drops silent callers.
+        if origin is None and options.transports in _loaded and reactor.idle():
+            early = _load("ferrule._runtime.sockets").dial_early(reactor, target)
+        job = Job(reactor, f"connecting to {target!s}", undo=Channel.abort)
+        set_step = functools.partial(setattr, job, "step")
+        return job.start(dial(reactor, target, origin, data, options, set_step, early))
+    except BaseException:  # whose traceback would keep the socket open
+        if job is not None:
+            job.abandon()
+        if early is not None:
+            reactor.call_soon(early.close)
+        raise
 
 
 def start_listen(address: AddressLike, backlog: int, given: OptionArguments) -> Task[Door[Channel]]:

@@ -53,6 +53,9 @@ cdef class Calls:
         asleep, self.asleep = self.asleep, False
         return asleep
 
+    def idle(self):
+        return self.asleep and not self.queue
+
     def sleep(self, double seconds):
         """Until a call is queued or descriptors are ready, which it returns."""
         cdef epoll_event events[BATCH]

@@ -65,7 +65,7 @@ class Timer:
 
 
 class Reactor:
-    """`call_soon`, `hand_over`, `deferred` and `check_owner` alone are for any thread."""
+    """Only call_soon, hand_over, deferred, idle, check_owner and try_own are for any thread."""
 
     def __init__(self) -> None:
         self.inherited = False
@@ -81,6 +81,7 @@ class Reactor:
         # Takes no lock, so finalizers may use it. Does nothing in a forked child.
         self.call_soon = self._calls.add
         self.hand_over, self.linger = self._calls.hand_over, self._calls.linger
+        self.idle = self._calls.idle
         try:
             threading.Thread(target=self._run, name="ferrule", daemon=True).start()
         except BaseException:
@@ -118,6 +119,17 @@ class Reactor:
         """Has a forked child close this socket or disown this link, lest it hide our death."""
         self._closables.add(weakref.ref(closable, self._closables.discard))
         return closable
+
+    def try_own(self, make: Callable[[], ClosableT]) -> ClosableT | None:
+        """A fork waits for the service thread alone. So what another thread makes meanwhile may
+        have an unknown copy in the child, and is thrown away.
+        """
+        forks = _forks_ended
+        closable = self.own(make())
+        if _forks_begun == forks:
+            return closable
+        closable.close()
+        return None
 
     def service(self, make: Callable[["Reactor"], ServiceT]) -> ServiceT:
         """The one object that `make` gives for this process, made on first need."""
@@ -184,6 +196,7 @@ _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.S
 _current: Reactor | None = None
 _starting = threading.RLock()
 _forking = threading.local()
+_forks_begun = _forks_ended = 0
 
 
 def _call_logged(function: Callable[..., object], args: tuple[Any, ...]) -> None:
@@ -231,17 +244,22 @@ def _start_last_thread(target: Callable[[], None]) -> None:
 
 
 def _before_fork() -> None:
+    global _forks_begun
+    _forks_begun += 1
     # With a limit, since the service thread may need a lock that another fork handler holds.
     _forking.held = _current if _current and _current._turn.acquire(timeout=1) else None
 
 
 def _after_fork_in_parent() -> None:
+    global _forks_ended
+    _forks_ended += 1
     if held := getattr(_forking, "held", None):
         held._turn.release()
 
 
 def _after_fork_in_child() -> None:
-    global _current, _starting
+    global _current, _starting, _forks_ended
+    _forks_ended = _forks_begun
     parents, _current, _starting = _current, None, threading.RLock()
     if parents is not None:
         parents._disown()

@@ -1,6 +1,7 @@
 """Resolving names, listening and dialing, without blocking the service thread."""
 
 import errno
+import functools
 import os
 import select
 import socket
@@ -21,10 +22,14 @@ _RETRY_DELAY = 0.05
 Endpoint: TypeAlias = tuple[int, tuple[Any, ...]]
 
 
-class _Socket(socket.socket):
+class _EarlySocket(socket.socket):
+    """Closes when dropped: a job that is cancelled before its first step runs no `finally`."""
+
     __slots__ = ()
-    # Plain numbers: making enumerations of them is most of what `accept` costs.
-    family, type = socket.SocketType.family, socket.SocketType.type  # type: ignore[assignment]
+    __del__ = socket.SocketType.close
+
+
+_new_early_socket = functools.partial(_EarlySocket, socket.AF_INET, _STREAM)
 
 
 def address_of(sockaddr: tuple[Any, ...], scheme: str | None = None) -> Address:
@@ -39,10 +44,13 @@ def address_of(sockaddr: tuple[Any, ...], scheme: str | None = None) -> Address:
 
 async def resolve(address: Address) -> list[Endpoint]:
     """In a job. IPv4 comes first, so that both sides read `localhost` alike."""
-    host = address.host
-    if host.replace(".", "").isdecimal() and host.isascii():  # checked as IPv4
-        return [(socket.AF_INET, (host, address.port))]
+    if _is_ipv4(address.host):
+        return [(socket.AF_INET, (address.host, address.port))]
     return await _ask_resolver(address)
+
+
+def _is_ipv4(checked_host: str) -> bool:
+    return checked_host.replace(".", "").isdecimal() and checked_host.isascii()
 
 
 async def _ask_resolver(address: Address) -> list[Endpoint]:
@@ -67,7 +75,7 @@ async def _ask_resolver(address: Address) -> list[Endpoint]:
 
 
 def new_socket(reactor: Reactor, family: int) -> socket.socket:
-    return reactor.own(_Socket(family, _STREAM))
+    return reactor.own(socket.socket(family, _STREAM))
 
 
 async def bind(reactor: Reactor, address: Address, backlog: int) -> socket.socket:
@@ -85,8 +93,29 @@ async def bind(reactor: Reactor, address: Address, backlog: int) -> socket.socke
     return sock
 
 
+def dial_early(reactor: Reactor, address: Address) -> socket.socket | None:
+    """From any thread: starts what `dial` finishes, if no name has to be resolved first.
+
+    The far end then answers while the service thread wakes. Errors are left for `dial` to find.
+    """
+    host, sock = address.host, None
+    try:
+        if _is_ipv4(host) and (sock := reactor.try_own(_new_early_socket)):
+            sock.connect_ex((host, address.port))
+    except BaseException as error:
+        if sock is not None:
+            sock.close()
+        if not isinstance(error, OSError):
+            raise
+        return None
+    return sock
+
+
 async def dial(
-    reactor: Reactor, address: Address, source: Address | None = None
+    reactor: Reactor,
+    address: Address,
+    source: Address | None = None,
+    early: socket.socket | None = None,
 ) -> tuple[socket.socket, Address]:
     """In a job: a socket connected to the first of the host's addresses that answers, and that."""
     sources = dict(await resolve(source)) if source else {}
@@ -94,7 +123,8 @@ async def dial(
     for family, sockaddr in await resolve(address):
         if source is None or family in sources:
             try:
-                return await _dial_one(reactor, family, sockaddr, sources.get(family))
+                sock = early or _start_dialing(reactor, family, sockaddr, sources.get(family))
+                return sock, await _reach(sock, sockaddr)
             except OSError as error:
                 code, reason = error.args
     if code == errno.ECONNREFUSED:
@@ -103,15 +133,23 @@ async def dial(
     raise OSError(code, f"cannot connect to {address}{origin}: {reason}")
 
 
-async def _dial_one(
+def _start_dialing(
     reactor: Reactor, family: int, target: tuple[Any, ...], source: tuple[Any, ...] | None
-) -> tuple[socket.socket, Address]:
+) -> socket.socket:
     sock = new_socket(reactor, family)
     try:
         if source:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             sock.bind(source)
         sock.connect_ex(target)
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+async def _reach(sock: socket.socket, target: tuple[Any, ...]) -> Address:
+    try:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         try:
             peer = sock.getpeername()
@@ -123,7 +161,7 @@ async def _dial_one(
     except BaseException:
         sock.close()
         raise
-    return sock, address_of(peer)
+    return address_of(peer)
 
 
 async def _finish_dialing(sock: socket.socket, target: tuple[Any, ...]) -> Any:
@@ -151,7 +189,7 @@ class Acceptor:
         on_caller: Callable[[socket.socket, tuple[Any, ...]], object],
         on_exhausted: Callable[[], object] = lambda: None,
     ) -> None:
-        self._reactor, self._sock = reactor, sock
+        self._reactor, self._sock, self._family = reactor, sock, sock.family
         self._on_caller, self._on_exhausted = on_caller, on_exhausted
         self._retry: Timer | None = None
         self._watching = False
@@ -179,7 +217,8 @@ class Acceptor:
 
     def _accept(self) -> None:
         try:
-            sock, sockaddr = self._sock.accept()
+            # Most of what `accept` costs is making enumerations of the family and the type.
+            fd, sockaddr = self._sock._accept()  # type: ignore[attr-defined]
         except (BlockingIOError, ConnectionAbortedError):
             return
         except OSError as error:
@@ -188,5 +227,6 @@ class Acceptor:
             self._retry = self._reactor.call_later(_RETRY_DELAY, self.resume)
             self._on_exhausted()
             return
+        sock = socket.socket(self._family, socket.SOCK_STREAM, 0, fd)
         sock.setblocking(False)
         self._on_caller(self._reactor.own(sock), sockaddr)
