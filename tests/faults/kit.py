@@ -186,7 +186,7 @@ class Bystander:
 
     def _run(self):
         for number in range(1 << 62):
-            last = self._done.wait(0.02)
+            last = self._done.wait(0.2 if GUEST else 0.02)  # or it takes all of an emulated CPU
             message = payload(number, 300 * KiB if number % 8 == 1 else 64)
             self._client.send(message, timeout=PATIENCE)
             assert self._client.recv(timeout=PATIENCE) == message
