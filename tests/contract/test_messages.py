@@ -153,6 +153,8 @@ def test_bad_argument_raises_before_anything_is_sent(connection, remote):
         (TypeError, connection.recv_into, [b"fixed"], {}),
         (ValueError, connection.recv_into, [memoryview(bytearray(8))[::2]], {}),
         (TypeError, connection.recv, [], {"timeout": "1"}),
+        (TypeError, connection.recv, [4096], {"timeout": 0}),
+        (TypeError, connection.recv_into, [bytearray(8), 0], {"timeout": 0}),
         (TypeError, connection.probe, [], {"tag": None}),
         (ValueError, connection.close, [], {"timeout": -1}),
     ]:

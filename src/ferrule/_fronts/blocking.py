@@ -16,6 +16,7 @@ from ferrule._engine.channel import Channel
 from ferrule._engine.ports import Sender
 from ferrule._engine.waiting import check_timeout, finish, perform
 from ferrule._errors import Closed
+from ferrule._fronts import quick
 from ferrule._fronts.closing import Closing
 from ferrule._fronts.shared import (
     ANY,
@@ -92,10 +93,12 @@ class Connection(ConnectionBase, Sender, Closing):
         Sender.__init__(self, channel)
         ConnectionBase.__init__(self, channel)
 
+    @quick.replaced_by(quick.recv)
     def recv(self, *, tag: int = 0, timeout: float | None = None) -> bytearray:
         """Returns the next message with this tag. A timeout loses nothing."""
         return self._whole[None:tag:timeout]
 
+    @quick.replaced_by(quick.recv_into)
     def recv_into(self, buffer: Buffer, *, tag: int = 0, timeout: float | None = None) -> int:
         """Puts the next message with this tag in a contiguous buffer, and returns its size.
 
