@@ -73,9 +73,12 @@ def test_forking_in_the_middle_of_traffic_harms_none_of_it(transport, peer):
 @pytest.mark.parametrize("forks", ["once connected", "while the request waits"])
 def test_child_does_not_hide_the_death_of_its_parent(transport, forks, peer):
     def fork():
+        started, tell = os.pipe()
         if not (pid := os.fork()):
+            os.write(tell, b"!")
             time.sleep(PATIENCE)
             os._exit(0)
+        os.read(started, 1)  # until `fork` returns there, the child holds the listener too
         return pid
 
     def serve(my):

@@ -20,7 +20,6 @@ from ferrule._errors import (
 )
 from ferrule._protocol.rdma_headers import SIDR_ROOM, Header, LibfabricHeader, UcxHeader
 from ferrule._protocol.rdmacm import Cause, PortSpace, State
-from ferrule._runtime import sockets
 from ferrule._runtime.reactor import get_reactor
 from ferrule._transports.rdma import cm, sockaddr, starting, verbs
 from ferrule._transports.rdma.endpoints import Endpoint, Passive
@@ -31,7 +30,7 @@ PARAMETERS = cm.Parameters(1, 1, retry_count=7, rnr_retry_count=7)
 
 
 def packed(host, port=0):
-    return sockaddr.pack(sockets.Endpoint(socket.AF_INET, (host, port)))
+    return sockaddr.pack((socket.AF_INET, (host, port)))
 
 
 def give_queue_pair(endpoint):
