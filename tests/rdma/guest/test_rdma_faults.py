@@ -58,6 +58,20 @@ def test_flood_stays_within_max_buffered():
     assert [kit.number_of(server.recv(timeout=PATIENCE)) for _ in sends] == list(range(40))
 
 
+def test_abort_that_crosses_a_close_ends_both():
+    client, server = pair()
+    for end in client, server:
+        for number in range(3):
+            end.isend(payload(number, 200 * KiB))
+    closing = background(error_of, client.close, timeout=PATIENCE)
+    server.abort()
+    assert type(closing.result(PATIENCE)) in (type(None), ferrule.PeerLost)
+    numbers = []
+    while not error_of(lambda: numbers.append(kit.number_of(client.recv(timeout=PATIENCE)))):
+        pass
+    assert numbers == [0, 1, 2][: len(numbers)]
+
+
 def test_link_goes_only_to_the_client_that_proved_the_secret():
     def greet():
         greeter = Greeter(stack.enter_context(dial(listener.address)))
