@@ -10,38 +10,9 @@ import ferrule
 from tests.faults import kit
 from tests.faults.kit import PATIENCE, MiB, background, connect_to, error_of, payload
 from tests.faults.puppet import Puppet
+from tests.faults.stalled import stall_every_kind_of_call
 
 pytestmark = pytest.mark.on_rdma
-
-
-def expose(my):
-    my.region = my.connection.expose(bytearray(MiB), writable=True)
-    return my.region.key
-
-
-def start_every_kind_of_call(connection, key):
-    """None of them can end while the peer is stopped."""
-    large = bytes(32 * MiB)
-    operations = {
-        "isend": connection.isend(large),
-        "irecv": connection.irecv(tag=1),
-        "irecv_into": connection.irecv_into(bytearray(8), tag=2),
-        "iget": connection.iget(key, bytearray(MiB)),
-        "iput": connection.iput(key, bytes(MiB)),
-    }
-    return {
-        **{name: background(operation.wait) for name, operation in operations.items()},
-        "send": background(connection.send, large),
-        "send_parts": background(connection.send_parts, [b"head", large]),
-        "recv": background(connection.recv),
-        "recv_into": background(connection.recv_into, bytearray(8), tag=3),
-        "recv_parts": background(connection.recv_parts, tag=4),
-        "recv_array": background(connection.recv_array, tag=5),
-        "probe": background(connection.probe),
-        "flush": background(connection.flush),
-        "get": background(connection.get, key, bytearray(MiB)),
-        "put": background(connection.put, key, bytes(MiB)),
-    }
 
 
 @pytest.mark.parametrize("closing", [False, True], ids=["open", "closing"])
@@ -49,10 +20,7 @@ def test_every_waiting_call_ends_with_peer_lost_within_100_ms(front, transport, 
     def attempt():
         with Puppet() as peer:
             connection = connect_to(peer, front, transport)
-            # An RDMA device would serve a region for its stopped owner, but not an unknown key.
-            key = bytes(16) if transport == "rdma" else peer.call(expose)
-            peer.stop()
-            calls = start_every_kind_of_call(connection, key)
+            calls = stall_every_kind_of_call(connection, peer)
             time.sleep(0.1)
             if closing:
                 time.sleep(0.1)

@@ -33,6 +33,7 @@ cdef class Channel(Verbs):
 
     cdef Watcher steward
     cdef list watchers
+    cdef list sleepers  # of which only the first is a watcher
     cdef int events
     cdef int keepers  # watchers that stand in for the steward
     cdef bint hot

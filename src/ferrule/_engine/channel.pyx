@@ -65,7 +65,7 @@ cdef class Channel(Verbs):
         self.opened = opened
         self.steward = steward
         self.call_soon = call_soon
-        self.watchers = []
+        self.watchers, self.sleepers = [], []
         self.spin = options.spin
         self.check_interval = min(1.0, options.peer_timeout / 4)
 
@@ -117,7 +117,11 @@ cdef class Channel(Verbs):
         try:
             if not self.over:
                 self.watchers.append(watcher)
-                self.events = 0
+                # Telling the others too would wake them, and each would wake this one in turn.
+                if len(self.watchers) > 1 and self.events:
+                    watcher.update(self, self.events)
+                else:
+                    self.events = 0
         finally:
             self.leave()
         return 0

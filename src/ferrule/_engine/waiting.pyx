@@ -4,22 +4,13 @@ cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
-from libc.stdlib cimport calloc, free
-from posix.time cimport timespec
-from posix.unistd cimport getpid
 
-from ferrule._engine.channel cimport Watcher, note_outcome, worth_trying
+from ferrule._engine.channel cimport note_outcome, worth_trying
+from ferrule._engine.sleeper cimport this_thread
 from ferrule._protocol.native cimport monotonic
-from ferrule._protocol.system cimport POLLIN, pollfd, ppoll, sched_yield
-from ferrule._runtime.bell cimport Bell
+from ferrule._protocol.system cimport sched_yield
 from ferrule._transports.gather cimport push_all
 
-import threading
-
-# A signal that comes just before the sleep, or to another thread, does not interrupt it.
-cdef double MAIN_THREAD_NAP = 0.05
-cdef double NAP = 60.0
-cdef double NAP_WITHOUT_BELL = 0.001
 cdef Py_ssize_t FEW = 8
 cdef int SPIN_MIDWAY = 4
 cdef int LOST_THE_CORE = 20  # times `spin`; polling that took so long was no better than sleeping
@@ -29,91 +20,6 @@ cdef double YIELD_INTERVAL = 5e-6
 cdef double BREATH_INTERVAL = 2e-3
 
 cdef double next_yield = 0, next_breath = 0
-cdef object threads = threading.local()
-
-
-@cython.final
-cdef class Sleeper(Watcher):
-    """One for each thread."""
-
-    cdef Bell bell
-    cdef int pid
-    cdef bint asleep
-    cdef bint woken
-    cdef double nap
-
-    def __cinit__(self):
-        self.bell = Bell()
-        self.pid = getpid()
-        self.nap = MAIN_THREAD_NAP if threading.get_native_id() == self.pid else NAP
-        if self.bell.fd < 0:
-            self.nap = NAP_WITHOUT_BELL
-
-    cdef int wake(self, Operation operation) except -1:
-        self.woken = True
-        if self.asleep:
-            self.asleep = False
-            if operation is not None and operation.channel is None:
-                self.bell.ring_after_turn()
-            else:
-                self.bell.ring()
-        return 0
-
-    cdef int update(self, Channel channel, int events) except -1:
-        if self.asleep or not events:
-            self.wake(None)
-        return 0
-
-    cdef int sleep(self, list operations, list channels, double deadline) except -1:
-        """Until an operation ends, a channel has work, a signal comes or the deadline passes."""
-        cdef pollfd* fds = <pollfd*>calloc(len(channels) + 1, sizeof(pollfd))
-        cdef Operation operation
-        cdef Channel channel
-        cdef Py_ssize_t index
-        if fds == NULL:
-            raise MemoryError
-        self.woken = False
-        try:
-            try:
-                for operation in operations:
-                    operation.add_waiter(self)
-                for channel in channels:
-                    channel.add_watcher(self)
-                for index, channel in enumerate(channels):
-                    fds[index + 1] = pollfd(channel.link.fd, channel.events, 0)
-                self.doze(fds, len(channels) + 1, deadline)
-            finally:
-                for operation in operations:
-                    operation.remove_waiter(self)
-                for channel in channels:
-                    channel.remove_watcher(self)
-            for index, channel in enumerate(channels):
-                channel.drive(operations[0] if len(operations) == 1 else None,
-                              fds[index + 1].revents != 0)
-        finally:
-            free(fds)
-            self.woken = True  # in case a finalizer slept in the middle of another sleep
-        return 0
-
-    cdef void doze(self, pollfd* fds, Py_ssize_t count, double deadline) noexcept:
-        cdef double seconds = 0 if self.woken else max(0.0, min(deadline - monotonic(), self.nap))
-        cdef timespec timeout
-        timeout.tv_sec = <long>seconds
-        timeout.tv_nsec = <long>((seconds - <long>seconds) * 1e9)
-        fds[0] = pollfd(self.bell.fd, POLLIN, 0)
-        self.asleep = True
-        with nogil:
-            ppoll(fds, count, &timeout, NULL)
-        if fds[0].revents:
-            self.bell.hush()
-        self.asleep = False
-
-
-cdef Sleeper this_thread():
-    cdef Sleeper sleeper = getattr(threads, "sleeper", None)
-    if sleeper is None or sleeper.pid != getpid() or sleeper.bell.fd < 0:
-        sleeper = threads.sleeper = Sleeper()
-    return sleeper
 
 
 cpdef double check_timeout(timeout) except -1:

@@ -1,0 +1,25 @@
+cimport cython
+
+from ferrule._engine.channel cimport Channel, Watcher
+from ferrule._protocol.operation cimport Operation
+from ferrule._protocol.system cimport pollfd
+from ferrule._runtime.bell cimport Bell
+
+
+@cython.final
+cdef class Sleeper(Watcher):
+    cdef Bell bell
+    cdef int pid
+    cdef bint asleep
+    cdef bint woken
+    cdef bint promoted  # to the head of a queue, since it last chose what to watch
+    cdef double nap
+
+    cdef int sleep(self, list operations, list channels, double deadline) except -1
+    cdef int watch(self, list channels, pollfd* fds) except -1
+    cdef bint doze(self, pollfd* fds, Py_ssize_t count, double deadline) noexcept
+    cdef int leave_queue(self, Channel channel) except -1
+    cdef void rouse(self, bint after_turn) noexcept
+
+
+cdef Sleeper this_thread()
