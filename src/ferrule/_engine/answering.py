@@ -176,9 +176,10 @@ class TcpDoor(Door[C], Generic[C]):
         finish: Callable[[Opened], C],
         discard: Callable[[C], None],
     ) -> None:
-        super().__init__(reactor, sockets.address_of(sock.getsockname(), scheme), backlog)
+        name = sock.getsockname()
+        super().__init__(reactor, sockets.address_of(name, scheme), backlog)
         # On every interface, only a caller's own socket knows which address it came to.
-        bound = sockets.address_of(sock.getsockname())
+        bound = sockets.address_of(name)
         self._local = None if bound.host in ("0.0.0.0", "::") else bound
         self.finish, self._discard, self._options = finish, discard, options
         self._greetings: dict[Job[None], tuple[float, _Server]] = {}  # oldest first

@@ -13,6 +13,7 @@ from posix.time cimport CLOCK_MONOTONIC, itimerspec
 
 from ferrule._engine.channel cimport Channel
 from ferrule._protocol.native cimport monotonic
+from ferrule._protocol.storage cimport forget_buffers, free_spares
 from ferrule._protocol.system cimport POLLIN, is_ready
 
 import logging
@@ -55,6 +56,7 @@ cdef class Steward(Poller):
         Poller.close(self)
         unistd.close(self.ticker)
         self.ticker = -1
+        forget_buffers()
 
     def dispatch(self):
         self.serve_all()
@@ -142,6 +144,9 @@ cdef class Steward(Poller):
         self.sweeping = len(self.members) > 0
         if self.sweeping:
             self.reactor.call_later(SWEEP, self.sweep)
+            free_spares()
+        else:
+            forget_buffers()
         for channel in list(self.members):
             channel.sweep(now)
         for reference, dispatches in list(self.loops.items()):

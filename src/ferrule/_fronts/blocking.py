@@ -93,18 +93,16 @@ class Connection(ConnectionBase, Sender, Closing):
         Sender.__init__(self, channel)
         ConnectionBase.__init__(self, channel)
 
-    @quick.replaced_by(quick.recv)
-    def recv(self, *, tag: int = 0, timeout: float | None = None) -> bytearray:
+    @quick.implemented_by(quick.recv)
+    def recv(self, *, tag: int = 0, timeout: float | None = None) -> bytearray:  # type: ignore[empty-body]
         """Returns the next message with this tag. A timeout loses nothing."""
-        return self._whole[None:tag:timeout]
 
-    @quick.replaced_by(quick.recv_into)
-    def recv_into(self, buffer: Buffer, *, tag: int = 0, timeout: float | None = None) -> int:
+    @quick.implemented_by(quick.recv_into)
+    def recv_into(self, buffer: Buffer, *, tag: int = 0, timeout: float | None = None) -> int:  # type: ignore[empty-body]
         """Puts the next message with this tag in a contiguous buffer, and returns its size.
 
         After `BufferTooSmall` or a timeout the message is still queued.
         """
-        return self._into[buffer:tag:timeout]
 
     def send_parts(
         self, buffers: Iterable[Buffer], *, tag: int = 0, timeout: float | None = None

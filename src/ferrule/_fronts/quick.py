@@ -1,4 +1,4 @@
-"""Twins of the blocking `recv` and `recv_into` that CPython calls faster.
+"""The bodies of the blocking `recv` and `recv_into`, in the form that CPython calls fastest.
 
 It looks up each keyword-only default in a dictionary, which is a seventh of a small receive. So
 these take ordinary parameters, and `_` catches a positional argument that the real signature
@@ -25,10 +25,10 @@ def recv_into(self: Any, buffer: Any, _: Any = None, tag: Any = 0, timeout: Any 
     return self._into[buffer:tag:timeout]
 
 
-def replaced_by(twin: Callable[..., Any]) -> Callable[[MethodT], MethodT]:
-    """The method lends the twin its name, signature and docstring."""
+def implemented_by(body: Callable[..., Any]) -> Callable[[MethodT], MethodT]:
+    """The method that it decorates gives only its name, signature and docstring."""
 
     def replace(method: MethodT) -> MethodT:
-        return cast(MethodT, functools.update_wrapper(twin, method))
+        return cast(MethodT, functools.update_wrapper(body, method))
 
     return replace

@@ -1,22 +1,15 @@
-"""Checks the caller's tags and buffers, and makes and fills buffers of our own."""
+"""Checks the caller's tags and buffers."""
 
 from cpython.buffer cimport (
     PyBUF_FULL_RO, PyBUF_SIMPLE, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_CheckBuffer,
     PyObject_GetBuffer,
 )
-from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_FromStringAndSize
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.number cimport PyIndex_Check
-from libc.string cimport memcpy
-from posix.mman cimport MADV_HUGEPAGE, madvise
 
 import sys
 
 from ferrule._arrays import is_on_gpu
-
-cdef enum:
-    LONG_COPY = 1 << 20  # worth the risk of having to win the GIL back
-    HUGE = 4 << 20
 
 cdef object last_plain_type = None
 
@@ -88,21 +81,3 @@ cdef int hold_contiguous(data, Py_buffer* view, bint writable) except -1:
         PyBuffer_Release(view)
         raise TypeError(f"the buffer must be writable, and this {type(data).__name__} is not")
     return 0
-
-
-cdef bytearray new_bytearray(Py_ssize_t size):
-    """Its bytes are not cleared: all of them must be written before anyone sees it."""
-    cdef bytearray made = PyByteArray_FromStringAndSize(NULL, size)
-    cdef size_t start = <size_t>PyByteArray_AS_STRING(made)
-    cdef size_t skip = -start % 4096
-    if size >= HUGE:  # faulting in small pages costs more than the copy
-        madvise(<void*>(start + skip), size - skip, MADV_HUGEPAGE)
-    return made
-
-
-cdef void copy(char* into, const char* data, Py_ssize_t size) noexcept:
-    if size > LONG_COPY:
-        with nogil:
-            memcpy(into, data, size)
-    elif size:
-        memcpy(into, data, size)

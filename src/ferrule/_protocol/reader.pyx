@@ -5,11 +5,11 @@ from cpython.bytearray cimport PyByteArray_AS_STRING
 from libc.string cimport memcpy
 
 from ferrule._protocol cimport frames
-from ferrule._protocol.buffers cimport new_bytearray
 from ferrule._protocol.frames cimport HEADER_SIZE, MAX_SMALL, Header, cost_of, table_size
 from ferrule._protocol.link cimport REFUSED
 from ferrule._protocol.native cimport copy_from_peer
 from ferrule._protocol.receiving cimport INTO
+from ferrule._protocol.storage cimport new_bytearray
 
 from ferrule._errors import ProtocolError
 

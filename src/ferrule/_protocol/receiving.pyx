@@ -5,8 +5,8 @@ from cpython.buffer cimport PyBuffer_Release
 from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_GET_SIZE
 from libc.string cimport memset
 
-from ferrule._protocol.buffers cimport copy, new_bytearray
 from ferrule._protocol.frames cimport table_size
+from ferrule._protocol.storage cimport copy, new_bytearray
 
 from ferrule._errors import ProtocolError
 

@@ -6,8 +6,9 @@ from cpython.bytearray cimport PyByteArray_AS_STRING
 from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 
-from ferrule._protocol.buffers cimport hold_readable, new_bytearray
+from ferrule._protocol.buffers cimport hold_readable
 from ferrule._protocol.frames cimport MAX_PARTS, table_size
+from ferrule._protocol.storage cimport new_bytearray
 
 from ferrule._errors import MessageTooLarge
 
