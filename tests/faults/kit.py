@@ -48,9 +48,9 @@ class Awaited:
 
     def __getattr__(self, name):
         value = getattr(self.inner, name)
-        return functools.partial(self._call, value) if callable(value) else value
+        return functools.partial(self.call, value) if callable(value) else value
 
-    def _call(self, function, *args, **options):
+    def call(self, function, *args, **options):
         import asyncio
 
         async def run():

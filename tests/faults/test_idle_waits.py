@@ -1,5 +1,6 @@
 """Waiting costs no processor time, however many wait, and whoever leaves first."""
 
+import asyncio
 import random
 import signal
 import socket
@@ -115,3 +116,51 @@ def test_signal_handler_may_wait_for_a_thread_on_the_same_connection(transport, 
         return client.recv()
 
     assert peer.call(run) == b"for the thread"
+
+
+def test_thread_held_up_on_one_connection_holds_up_no_other(transport):
+    class Slow(bytearray):
+        def __del__(self):
+            held_up.set()
+            may_go.wait(PATIENCE)
+
+    held_up, may_go = threading.Event(), threading.Event()
+    busy, its_peer = kit.pair(ferrule, transport, max_buffered=0)
+    client, server = kit.pair(ferrule, transport)
+    with busy, its_peer, client, server:
+        on_both = background(ferrule.wait, [busy.isend(Slow(8)), client.irecv(tag=1)])
+        time.sleep(0.05)
+        on_one = background(client.recv)
+        time.sleep(0.05)
+        background(its_peer.recv)
+        try:
+            assert held_up.wait(PATIENCE)
+            server.send(b"x")
+            assert on_one.result(20) == b"x"
+        finally:
+            may_go.set()
+        on_both.result(PATIENCE)
+
+
+def test_traffic_for_others_does_not_keep_tasks_polling(transport, peer):
+    async def count_runnable(connection):
+        buffer = bytearray(size)
+        receives = [connection.irecv_into(buffer) for _ in range(1000)]
+        await receives[0].wait(timeout=PATIENCE)
+        idle = [asyncio.create_task(connection.recv(tag=1 + tag)) for tag in range(8)]
+        for _ in range(4):
+            await asyncio.sleep(0)
+        runnable = sum(task._fut_waiter is None for task in idle)
+        assert all(task.cancel() for task in idle)
+        return runnable
+
+    def flood(my):
+        data = bytes(size)
+        while True:
+            my.connection.send(data)
+
+    size, front = (2 if kit.GUEST else 64) * kit.MiB, kit.front_named("asyncio")
+    connection = connect_to(peer, front, transport)
+    peer.start(flood)
+    assert front.call(count_runnable, connection.inner) <= 1
+    connection.abort()

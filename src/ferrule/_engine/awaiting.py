@@ -55,9 +55,10 @@ async def wait(operation: Operation[Any], limit: float) -> bool:
     deadline = time.monotonic() + limit
     if ports.must_yield():
         await _share_loop()
-    while ports.hurry(operation, limit) and limit:
+    again = False
+    while ports.hurry(operation, limit, again) and limit:
         await _share_loop()
-        limit = max(0.0, deadline - time.monotonic())
+        again, limit = True, max(0.0, deadline - time.monotonic())
     if not operation.finished:
         channel = operation.channel
         await _suspend([operation], [] if channel is None else [channel], limit)

@@ -41,6 +41,7 @@ cdef class Channel(Verbs):
     cdef double closing_since
     cdef double next_check
 
+    cdef void* latest  # the operation of the latest call to wait or receive; only compared
     cdef double spin
     cdef double check_interval
     cdef Backoff glances
@@ -56,6 +57,7 @@ cdef class Channel(Verbs):
     cdef int rearm(self) except -1
     cdef int sweep(self, double now) except -1
     cdef bint locked_here(self) noexcept
+    cdef bint favours(self, Operation operation) noexcept
 
 
 cdef inline bint worth_trying(Backoff* backoff) noexcept:

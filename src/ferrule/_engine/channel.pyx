@@ -7,6 +7,7 @@ who leaves the lock arms the link again, or tells the watchers that there is wor
 cimport cython
 
 from ferrule._protocol.native cimport cpu_relax, monotonic
+from ferrule._protocol.receiving cimport Message
 from ferrule._protocol.session cimport Session
 from ferrule._runtime.bell cimport on_service_thread
 
@@ -170,6 +171,15 @@ cdef class Channel(Verbs):
         cdef uint64_t before = self.moves
         self.drive(None, False)
         return self.moves != before
+
+    cdef bint favours(self, Operation operation) noexcept:
+        """Whether its waiter should poll on while things move. Not all may, or any traffic would
+        keep every idle waiter busy.
+        """
+        return self.latest == <void*>operation or self.outbox.moving is operation or (
+            type(self.reader.transfer) is Message
+            and (<Message>self.reader.transfer).receiver is operation
+        )
 
     cdef int await_input(self, double patience) except -1:
         cdef char* data

@@ -44,6 +44,7 @@ cdef inline uint64_t tag_number(tag) except? 1:
 
 cdef inline object take(Channel channel, uint64_t tag, Mode mode, buffer, double limit, bint task):
     cdef Py_buffer view
+    channel.latest = NULL
     if mode == INTO:
         hold_contiguous(buffer, &view, True)
     elif buffer is not None:
@@ -130,14 +131,18 @@ cdef inline bint share_left() noexcept:
     return True
 
 
-def hurry(Operation operation, double limit):
+def hurry(Operation operation, double limit, bint again):
     """Drives it for what is left of the task's share of the loop.
 
-    Returns whether the share ran out while things were moving.
+    Returns whether the share ran out while things were moving for it.
     """
     cdef Channel channel = operation.channel
     cdef uint64_t moves
     if operation.finished or channel is None:
+        return False
+    if not again:
+        channel.latest = <void*>operation
+    elif not channel.favours(operation):
         return False
     moves = channel.moves
     if spin_for(operation, min(share_ends, monotonic() + limit)):

@@ -12,12 +12,11 @@ cdef class Sleeper(Watcher):
     cdef int pid
     cdef bint asleep
     cdef bint woken
-    cdef bint promoted  # to the head of a queue, since it last chose what to watch
     cdef double nap
 
     cdef int sleep(self, list operations, list channels, double deadline) except -1
-    cdef int watch(self, list channels, pollfd* fds) except -1
     cdef bint doze(self, pollfd* fds, Py_ssize_t count, double deadline) noexcept
+    cdef bint join_queue(self, Channel channel, pollfd* fds, double deadline) except -1
     cdef int leave_queue(self, Channel channel) except -1
     cdef void rouse(self, bint after_turn) noexcept
 

@@ -1,7 +1,8 @@
 """How a thread sleeps.
 
 Threads that sleep on one channel form a queue. Only the first watches the link, and it drives the
-channel for all, so a message wakes the same few threads however many wait.
+channel for all, so a message wakes the same few threads however many wait. A thread that sleeps on
+several channels watches them for itself, since the lock of one could hold up the queue of another.
 """
 
 cimport cython
@@ -17,7 +18,7 @@ import threading
 # A signal that comes just before the sleep, or to another thread, does not interrupt it.
 cdef double MAIN_THREAD_NAP = 0.05
 cdef double NAP = 60.0
-cdef double NAP_WITHOUT_BELL = 0.001
+cdef double NAP_WITHOUT_BELL = 0.02
 
 cdef object threads = threading.local()
 
@@ -54,11 +55,12 @@ cdef class Sleeper(Watcher):
     cdef int sleep(self, list operations, list channels, double deadline) except -1:
         """Until an operation ends, a channel has work, a signal comes or the deadline passes.
 
-        It leaves the queues before it returns, since a signal handler may then run for any time.
+        It leaves the queue before it returns, since a signal handler may then run for any time.
         """
         cdef pollfd* fds = <pollfd*>calloc(len(channels) + 1, sizeof(pollfd))
         cdef Operation operation
         cdef Channel channel
+        cdef Channel shared = channels[0] if len(channels) == 1 and self.bell.fd >= 0 else None
         cdef Py_ssize_t index
         if fds == NULL:
             raise MemoryError
@@ -68,11 +70,12 @@ cdef class Sleeper(Watcher):
             try:
                 for operation in operations:
                     operation.add_waiter(self)
-                for channel in channels:
-                    channel.sleepers.append(self)
-                self.watch(channels, fds + 1)
-                while self.doze(fds, len(channels) + 1, deadline):
-                    self.watch(channels, fds + 1)
+                if shared is None or self.join_queue(shared, fds, deadline):
+                    for channel in channels:
+                        channel.add_watcher(self)
+                    for index, channel in enumerate(channels):
+                        fds[index + 1] = pollfd(channel.link.fd, channel.events, 0)
+                    self.doze(fds, len(channels) + 1, deadline)
             finally:
                 for operation in operations:
                     operation.remove_waiter(self)
@@ -84,27 +87,13 @@ cdef class Sleeper(Watcher):
         finally:
             free(fds)
             self.woken = True  # in case a finalizer slept in the middle of another sleep
-            for channel in channels:
-                self.leave_queue(channel)
-        return 0
-
-    cdef int watch(self, list channels, pollfd* fds) except -1:
-        cdef Channel channel
-        cdef Py_ssize_t index
-        self.promoted = False
-        for channel in channels:
-            if channel.inherited or (channel.sleepers[0] is self and self not in channel.watchers):
-                channel.add_watcher(self)
-        # Only now, since the events may have changed while we waited for a lock.
-        for index, channel in enumerate(channels):
-            fds[index] = pollfd(-1, channel.events, 0)
-            if self in channel.watchers:
-                fds[index].fd = channel.link.fd
+            if shared is not None:
+                self.leave_queue(shared)
         return 0
 
     cdef bint doze(self, pollfd* fds, Py_ssize_t count, double deadline) noexcept:
-        """Returns whether it woke only because it has another link to watch."""
-        cdef double seconds = 0 if self.woken or self.promoted else max(0.0, deadline - monotonic())
+        """Returns false if a signal cut it short."""
+        cdef double seconds = 0 if self.woken else max(0.0, deadline - monotonic())
         cdef timespec timeout
         cdef int ready
         timeout.tv_sec = <long>seconds
@@ -115,20 +104,23 @@ cdef class Sleeper(Watcher):
             ready = ppoll(fds, count, &timeout, NULL)
         if fds[0].revents:
             self.bell.hush()
-            ready -= 1
         self.asleep = False
-        return self.promoted and not self.woken and ready == 0
+        return ready >= 0
+
+    cdef bint join_queue(self, Channel channel, pollfd* fds, double deadline) except -1:
+        """Sleeps while others are ahead. Returns whether it is first, and has still to sleep."""
+        channel.sleepers.append(self)
+        if channel.sleepers[0] is self or channel.inherited:
+            return True
+        return self.doze(fds, 1, deadline) and not self.woken and channel.sleepers[0] is self
 
     cdef int leave_queue(self, Channel channel) except -1:
-        cdef Sleeper heir
         cdef bint first
         if self in channel.sleepers:
             first = channel.sleepers[0] is self
             channel.sleepers.remove(self)
             if first and channel.sleepers and not channel.inherited:
-                heir = channel.sleepers[0]
-                heir.promoted = True
-                heir.rouse(False)
+                (<Sleeper>channel.sleepers[0]).rouse(False)
         return 0
 
 

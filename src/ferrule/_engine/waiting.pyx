@@ -48,9 +48,7 @@ cdef void let_others_run(double now) noexcept:
 
 
 cdef int take_breath(double now) except -1:
-    """While things move. RDMA reads in flight count as that, even if their network has gone, and
-    the service thread needs the GIL to notice.
-    """
+    """While things move, since other threads need the GIL too."""
     global next_breath
     if now >= next_breath:
         next_breath = now + BREATH_INTERVAL
@@ -80,7 +78,9 @@ cdef object poll_for(Channel channel, uint64_t tag, Mode mode, Py_buffer* view, 
 
 
 cdef bint spin_for(Operation operation, double deadline) except -1:
-    """Drives the channel until nothing has moved for its `spin`. Returns whether it finished."""
+    """Drives the channel until nothing has moved for its `spin`, or what moves is left to another
+    waiter. Returns whether it finished.
+    """
     cdef Channel channel = operation.channel
     cdef uint64_t moves = channel.moves
     cdef double now, idle_since = 0
@@ -95,6 +95,8 @@ cdef bint spin_for(Operation operation, double deadline) except -1:
         if operation.finished or now >= deadline:
             return operation.finished
         if channel.moves != moves:
+            if not channel.favours(operation):
+                return False
             moves = channel.moves
             take_breath(now)
             continue
@@ -125,7 +127,7 @@ cdef list channels_to_drive(list operations):
     for operation in operations:
         if operation.channel is not None:
             channel = <Channel?>operation.channel
-            if few or channel.hot or channel.inherited:
+            if few or channel.hot or channel.keepers or channel.inherited:
                 channels[channel] = None
     return list(channels)
 
@@ -162,8 +164,10 @@ cpdef bint wait(Operation operation, double limit) except -1:
     if operation.finished:
         return True
     deadline = monotonic() + limit if limit < INFINITY else limit
-    if channel is not None and spin_for(operation, deadline):
-        return True
+    if channel is not None:
+        channel.latest = <void*>operation
+        if spin_for(operation, deadline):
+            return True
     while not operation.finished:
         PyErr_CheckSignals()
         if channel is None:
@@ -183,7 +187,7 @@ cdef int sleep_on(Channel channel, Operation operation, double deadline) except 
     finally:
         channel.keepers -= 1
         channel.attend()
-    if not operation.finished and channel.moves != moves:
+    if not operation.finished and channel.moves != moves and channel.favours(operation):
         spin_for(operation, deadline)
     return 0
 

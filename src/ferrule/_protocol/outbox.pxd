@@ -56,6 +56,7 @@ cdef class Outbox:
 
     cdef void count(self, uint64_t tag, Py_ssize_t size) noexcept
     cdef int compose(self) except -1
+    cdef int ask_for_flushes(self) except -1
     cdef bint announce(self, Send send) except -1
     cdef int choose(self) except -1
     cdef int begin(self, Send send) except -1

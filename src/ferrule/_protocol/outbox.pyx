@@ -194,15 +194,22 @@ cdef class Outbox:
             total += written
 
     cdef int compose(self) except -1:
-        cdef Flush flush
         while self.first is not None and self.spool.size < MAX_SMALL and self.announce(self.first):
             pass
         if self.moving is None and not self.loan_size and (self.choose_again or self.accesses):
             self.choose()
         if self.moving is not None and not self.loan_size:
             self.next_piece()
+        if self.flushes and not (<Flush>self.flushes[-1]).number:
+            self.ask_for_flushes()
+        return 0
+
+    cdef int ask_for_flushes(self) except -1:
+        cdef Flush flush
         for flush in self.flushes:
-            if not flush.number and flush.serial < self.oldest_serial():
+            if flush.serial >= self.oldest_serial():
+                break
+            if not flush.number:
                 self.last_flush += 1
                 flush.number = self.last_flush
                 self.spool.header(FLUSH, 0, flush.number)

@@ -112,10 +112,12 @@ def test_network_that_goes_in_mid_transfer_is_noticed_by_both_sides():
         for device in ("veth0", "veth1"):
             shell(f"tc qdisc add dev {device} root netem loss 100%")
             stack.callback(shell, f"tc qdisc delete dev {device} root")
-        cut = time.monotonic()
+        cut, used = time.monotonic(), time.thread_time()
         for operation in reversed(transfer):  # the receiver first, which has reads in flight
             assert type(error_of(operation.wait, timeout=PATIENCE)) is ferrule.PeerLost
-        assert time.monotonic() - cut < PATIENCE / 2
+        waited = time.monotonic() - cut
+        assert waited < PATIENCE / 2
+        assert time.thread_time() - used < max(waited, 1) / 3, "it polled for the lost reads"
 
 
 def test_running_out_of_descriptors_is_not_taken_for_a_removed_device():

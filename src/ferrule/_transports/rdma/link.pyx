@@ -106,9 +106,6 @@ cdef class RdmaLink(Stream):
         # Input has to wait behind a fetch, whose reads are sure to wake the sleeper.
         return self.landed or (self.arrival_count and not self.reads)
 
-    cdef bint work(self) except -1:
-        return self.reads or self.access_work
-
     cdef libs.ibv_mr* register(self, char* data, Py_ssize_t size, int access) except? NULL:
         cdef libs.ibv_pd* pd = self.pair.domain.pd
         cdef libs.ibv_mr* mr
