@@ -14,6 +14,7 @@ class RdmaLink(Link):
         release: Callable[[], object],
         *,
         client: bool,
+        software: bool,
         slots: int,
         slot_size: int,
         piece_size: int,

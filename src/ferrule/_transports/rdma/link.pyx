@@ -8,7 +8,9 @@ from posix.unistd cimport usleep
 from ferrule._protocol.link cimport MAX_ACCESSES, REFUSED
 from ferrule._protocol.native cimport monotonic
 from ferrule._transports.rdma cimport libs
-from ferrule._transports.rdma.stream cimport ACCESSED, FETCHED, MAX_SENDS, Stream
+from ferrule._transports.rdma.stream cimport (
+    ACCESSED, FETCHED, MAX_SENDS, Stream, describe_transfer,
+)
 from ferrule._transports.rdma.verbs cimport QueuePair, registration_problem
 
 from ferrule._errors import ProtocolError
@@ -162,16 +164,8 @@ cdef class RdmaLink(Stream):
             if not self.window:
                 return REFUSED
             self.window_end = into + count
-        while self.window and self.reads < MAX_READS and self.ending is None:
-            count = min(self.window_end - into - self.requested, self.piece_size)
-            if count <= 0:
-                break
-            self.post_transfer(
-                <uint64_t>count << 8 | FETCHED, libs.IBV_WR_RDMA_READ, into + self.requested,
-                count, self.window.lkey, address + self.requested, key,
-            )
-            self.requested += count
-            self.reads += 1
+        if self.window and self.ending is None:
+            self.post_reads(into, address, key)
         landed, self.landed = self.landed, 0
         self.requested -= landed
         if self.window and into + landed == self.window_end:
@@ -180,6 +174,23 @@ cdef class RdmaLink(Stream):
                 return landed + max(0, self.fetch(into + landed, address + landed, key,
                                                   size - landed))
         return landed
+
+    cdef int post_reads(self, char* into, uint64_t address, uint32_t key) except -1:
+        cdef libs.ibv_send_wr work[MAX_READS]
+        cdef libs.ibv_sge parts[MAX_READS]
+        cdef Py_ssize_t size
+        cdef int count = 0
+        while self.reads < MAX_READS and into + self.requested < self.window_end:
+            size = min(self.window_end - into - self.requested, self.piece_size)
+            parts[count] = libs.ibv_sge(<size_t>(into + self.requested), size, self.window.lkey)
+            describe_transfer(&work[count], &parts[count], <uint64_t>size << 8 | FETCHED,
+                              libs.IBV_WR_RDMA_READ, address + self.requested, key)
+            if count:
+                work[count - 1].next = &work[count]
+            count += 1
+            self.requested += size
+            self.reads += 1
+        return self.post(work) if count else 0
 
     cdef int stop_fetch(self) except -1:
         cdef double deadline = monotonic() + PATIENCE

@@ -72,13 +72,15 @@ def _prepare(endpoint: Endpoint, options: Options, *, client: bool) -> RdmaLink:
         access |= verbs.REMOTE_WRITE
     memory = endpoint.hold(verbs.Memory(domain, mmap.mmap(-1, slots.memory), access))
     pair = endpoint.attach(endpoint.hold(verbs.QueuePair(domain, SEND_DEPTH, slots.receive)))
+    software = sysfs.is_software(endpoint.device.name)
     # Software devices drop packets when much is asked for at once.
-    piece_size = 128 << 10 if sysfs.is_software(endpoint.device.name) else 2 << 20
+    piece_size = 128 << 10 if software else 2 << 20
     return RdmaLink(
         pair,
         memory,
         endpoint.reactor.deferred(endpoint.close),
         client=client,
+        software=software,
         slots=slots.receive,
         slot_size=slots.size,
         piece_size=min(piece_size, endpoint.max_transfer),

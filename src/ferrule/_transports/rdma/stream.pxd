@@ -1,4 +1,5 @@
 from libc.stdint cimport uint32_t, uint64_t
+from libc.string cimport memset
 from posix.uio cimport iovec
 
 from ferrule._protocol.link cimport Link
@@ -28,7 +29,7 @@ cdef class Stream(Link):
     cdef Memory memory
     cdef object release
     cdef str ending  # becomes `ended` when all that arrived has been handed out
-    cdef bint halted, armed, client
+    cdef bint halted, armed, client, software
     cdef readonly bint greeted
     cdef char* base
     cdef int slots, slot_size, send_slots
@@ -68,3 +69,11 @@ cdef class Stream(Link):
     cdef int post_fence(self, uint64_t ticket) except -1
     cdef int probe(self) except -1
     cdef int forget(self, bint ours) except -1
+
+
+cdef inline void describe_transfer(libs.ibv_send_wr* work, libs.ibv_sge* part, uint64_t ticket,
+                                   int opcode, uint64_t address, uint32_t key) noexcept:
+    memset(work, 0, sizeof(work[0]))
+    work.wr_id, work.sg_list, work.num_sge = ticket, part, 1
+    work.opcode, work.send_flags = opcode, libs.IBV_SEND_SIGNALED
+    work.wr.rdma.remote_addr, work.wr.rdma.rkey = address, key

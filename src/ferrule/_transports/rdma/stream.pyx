@@ -51,7 +51,7 @@ cdef class Stream(Link):
     """`memory` holds the receive slots and then the send slots. `release` frees it and `pair`."""
 
     def __init__(self, QueuePair pair not None, Memory memory not None, release, *, bint client,
-                 int slots, int slot_size, double peer_timeout):
+                 bint software, int slots, int slot_size, double peer_timeout):
         cdef int slot
         self.send_slots = memory.size // slot_size - slots
         if not (MIN_SLOTS <= slots <= MAX_SLOTS and MIN_SLOT_SIZE <= slot_size <= MAX_SLOT_SIZE
@@ -63,7 +63,7 @@ cdef class Stream(Link):
         self.pair, self.memory, self.release, self.client = pair, memory, release, client
         self.base = <char*>memory.view.buf
         self.slots, self.slot_size = slots, slot_size
-        self.peer_timeout = peer_timeout
+        self.software, self.peer_timeout = software, peer_timeout
         for slot in range(slots):
             self.post_slot(slot)
         self.owed = 0
@@ -275,8 +275,15 @@ cdef class Stream(Link):
             self.unsignalled_sends = self.unsignalled_slots = 0
 
     cdef int post(self, libs.ibv_send_wr* work) except -1:
+        cdef libs.ibv_qp* qp = self.pair.qp
         cdef libs.ibv_send_wr* bad
-        if libs.ibv_post_send(self.pair.qp, work, &bad):
+        cdef int failed
+        if self.software and work.sg_list.length > MAX_SLOT_SIZE:  # the call moves the bytes
+            with nogil:
+                failed = libs.ibv_post_send(qp, work, &bad)
+        else:
+            failed = libs.ibv_post_send(qp, work, &bad)
+        if failed:
             self.halt("it disconnected")
         return 0
 
@@ -284,10 +291,7 @@ cdef class Stream(Link):
                            uint32_t local_key, uint64_t address, uint32_t key) except -1:
         cdef libs.ibv_sge part = libs.ibv_sge(<size_t>local, size, local_key)
         cdef libs.ibv_send_wr work
-        memset(&work, 0, sizeof(work))
-        work.wr_id, work.sg_list, work.num_sge = ticket, &part, 1
-        work.opcode, work.send_flags = opcode, libs.IBV_SEND_SIGNALED
-        work.wr.rdma.remote_addr, work.wr.rdma.rkey = address, key
+        describe_transfer(&work, &part, ticket, opcode, address, key)
         return self.post(&work)
 
     # The stream
