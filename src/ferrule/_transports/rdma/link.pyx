@@ -17,7 +17,7 @@ from ferrule._errors import ProtocolError
 
 cdef enum:
     MIN_LOAN = 64 << 10
-    MAX_READS = 4  # of a loan
+    MAX_READS = 2  # of a loan, so that one moves while the next is posted
     MAX_ACCESS_WORK = 32
 
 cdef double PATIENCE = 2.0  # for transfers in flight, when their memory is wanted back

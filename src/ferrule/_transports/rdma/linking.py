@@ -74,7 +74,7 @@ def _prepare(endpoint: Endpoint, options: Options, *, client: bool) -> RdmaLink:
     pair = endpoint.attach(endpoint.hold(verbs.QueuePair(domain, SEND_DEPTH, slots.receive)))
     software = sysfs.is_software(endpoint.device.name)
     # Software devices drop packets when much is asked for at once.
-    piece_size = 128 << 10 if software else 2 << 20
+    piece_size = 256 << 10 if software else 4 << 20
     return RdmaLink(
         pair,
         memory,
