@@ -56,18 +56,17 @@ def serve_echo(transport, count):
 
 
 def serve_flood(transport, size):
-    connection, data = listen(transport).accept(), bytes(size)
+    connection, data = listen(transport).accept(), b"x" * size
     with contextlib.suppress(ferrule.Error):
         while True:
             connection.send(data)
 
 
-def serve_tags(transport, count):
+def serve_tags(transport, _count):
     connection = listen(transport).accept()
     with contextlib.suppress(ferrule.Error):
         while True:
-            connection.recv()
-            for tag in range(1, count + 1):
+            for tag in range(*map(int, connection.recv().split())):
                 connection.send(b"12345678", tag=tag)
             connection.send(b"")
 
@@ -133,39 +132,54 @@ def timer_delay(transport, size):
     """How late a 1 ms timer fires while another task receives a flood."""
 
     async def drain(connection):
-        buffer = bytearray(size)
         while True:
             await connection.recv_into(buffer)
 
     async def main(address):
         connection = await ferrule.aio.connect(address)
         task, delays = asyncio.create_task(drain(connection)), []
-        for _ in range(200):
+        for _ in range(1000):
             start = time.perf_counter()
             await asyncio.sleep(0.001)
             delays.append((time.perf_counter() - start) * 1e3 - 1)
         task.cancel()
         connection.abort()
-        return {"median_ms": statistics.median(delays), "p99_ms": sorted(delays)[-2]}
+        delays.sort()
+        return {"median_ms": delays[500], "p99_ms": delays[990], "worst_ms": delays[-1]}
 
+    buffer = bytearray(size)
     with server("flood", transport, size) as address:
         return asyncio.run(main(address))
 
 
 def matching(transport, count):
-    """The cost of taking a queued message by its tag, newest first, in batches of ten."""
-    with server("tags", transport, count) as address:
-        connection, costs = ferrule.connect(address), []
-        while len(costs) < 2000:
-            connection.send(b"")
-            connection.recv()
-            for top in range(count, 0, -10):
-                start = time.perf_counter()
-                for tag in range(top, top - 10, -1):
-                    connection.recv(tag=tag)
-                costs.append((time.perf_counter() - start) / 10)
-        connection.abort()
-    return {"ns_per_message": statistics.median(costs) * 1e9}
+    """The cost of taking a queued message by its tag, in ns, newest first and ten at a time: with
+    no others queued, with `count` others, and while all of those are taken too.
+    """
+
+    def fill(first, stop):
+        connection.send(f"{first} {stop}".encode())
+        connection.recv()
+
+    def take_ten(first):
+        start = time.perf_counter()
+        for tag in range(first + 9, first - 1, -1):
+            connection.recv(tag=tag)
+        return (time.perf_counter() - start) / 10 * 1e9
+
+    def fill_and_take_ten(first):
+        fill(first, first + 10)
+        return take_ten(first)
+
+    costs, past = {"alone": [], "among_others": [], "taking_all": []}, 1000 + count
+    with server("tags", transport) as address, ferrule.connect(address) as connection:
+        for _ in range(5):
+            costs["alone"] += [fill_and_take_ten(past) for _ in range(400)]
+            fill(1000, past)
+            costs["among_others"] += [fill_and_take_ten(past) for _ in range(400)]
+            costs["taking_all"] += map(take_ten, range(past - 10, 990, -10))
+    medians = {kind: statistics.median(values) for kind, values in costs.items()}
+    return medians | {"among_others/alone": medians["among_others"] / medians["alone"]}
 
 
 def call(address):

@@ -60,7 +60,7 @@ CASES = {
     "paced": beside(OURS + SOCKETS, partial(run, seconds=0.4, case="paced")),
     "timer": varied(alone.timer_delay, (64, 16 << 20)),
     "connections": varied(alone.many_connections, (1, 10, 100, 1000)),
-    "tags": varied(alone.matching, (10, 100_000)),
+    "tags": varied(alone.matching, (100_000,)),
     "opening": {"per_second": partial(in_new_process, alone.opening, 20)},
     "import": {"ferrule": alone.importing},
 }
