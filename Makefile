@@ -14,7 +14,7 @@ demo: build
 	$(BIN)/python -m ferrule bench
 
 test: build $(VENV)/extra-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: build $(VENV)/extra-test $(VENV)/extra-lint
 	$(BIN)/ruff check .

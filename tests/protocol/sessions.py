@@ -1,5 +1,6 @@
 """Two sessions joined by fake links. The core has no clock, so the test decides every step."""
 
+import fcntl
 import functools
 import hashlib
 import importlib
@@ -25,11 +26,13 @@ def fakes():
     inputs = [source, *sorted(ROOT.glob("src/ferrule/_protocol/*.pxd"))]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs) + sys.version.encode())
     folder = ROOT / "build" / f"fake-link-{digest.hexdigest()[:12]}"
-    if not any(folder.glob("*.so")):
-        folder.mkdir(parents=True, exist_ok=True)
-        script = BUILD.format(source=str(source), include=str(ROOT / "src"))
-        command = [sys.executable, "-c", script, "-q", "build_ext", "--inplace"]
-        subprocess.run(command, cwd=folder, check=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # tests run in several processes
+        if not any(folder.glob("*.so")):
+            script = BUILD.format(source=str(source), include=str(ROOT / "src"))
+            command = [sys.executable, "-c", script, "-q", "build_ext", "--inplace"]
+            subprocess.run(command, cwd=folder, check=True)
     sys.path.append(str(folder))
     return importlib.import_module("fake_link")
 

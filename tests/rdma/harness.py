@@ -14,8 +14,8 @@ from pathlib import Path
 from tests.peers import uct
 
 ROOT = Path(__file__).resolve().parents[2]
-# tests/faults takes minutes there, so it is run by name.
-SUITES = ["tests/rdma/guest", "tests/contract"]
+# The rest of tests/faults takes minutes there, so it is run by name.
+SUITES = ["tests/rdma/guest", "tests/contract", "tests/faults/test_idle_waits.py"]
 TIME_LIMIT = int(os.environ.get("RDMA_VM_TIMEOUT", 900))
 
 PACKAGES = [
