@@ -98,17 +98,11 @@ def dial_early(reactor: Reactor, address: Address) -> socket.socket | None:
 
     The far end then answers while the service thread wakes. Errors are left for `dial` to find.
     """
-    host, sock = address.host, None
     try:
-        if _is_ipv4(host) and (sock := reactor.try_own(_new_early_socket)):
-            sock.connect_ex((host, address.port))
-    except BaseException as error:
-        if sock is not None:
-            sock.close()
-        if not isinstance(error, OSError):
-            raise
+        sock = reactor.try_own(_new_early_socket) if _is_ipv4(address.host) else None
+        return sock and _start_dialing(sock, (address.host, address.port), None)
+    except OSError:
         return None
-    return sock
 
 
 async def dial(
@@ -123,20 +117,20 @@ async def dial(
     for family, sockaddr in await resolve(address):
         if source is None or family in sources:
             try:
-                sock = early or _start_dialing(reactor, family, sockaddr, sources.get(family))
+                origin = sources.get(family)
+                sock = early or _start_dialing(new_socket(reactor, family), sockaddr, origin)
                 return sock, await _reach(sock, sockaddr)
             except OSError as error:
                 code, reason = error.args
     if code == errno.ECONNREFUSED:
         raise nobody_listening(address)
-    origin = f" from {source}" if source else ""
-    raise OSError(code, f"cannot connect to {address}{origin}: {reason}")
+    whence = f" from {source}" if source else ""
+    raise OSError(code, f"cannot connect to {address}{whence}: {reason}")
 
 
 def _start_dialing(
-    reactor: Reactor, family: int, target: tuple[Any, ...], source: tuple[Any, ...] | None
+    sock: socket.socket, target: tuple[Any, ...], source: tuple[Any, ...] | None
 ) -> socket.socket:
-    sock = new_socket(reactor, family)
     try:
         if source:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
