@@ -14,6 +14,7 @@ import ferrule
 import ferrule.aio
 
 ROOT = Path(__file__).parents[1]
+PING = b"12345678"
 PINGS = 5000
 CALLS_PER_TURN = 100
 
@@ -49,8 +50,8 @@ def serve_echo(transport, count):
     async def main():
         listener = await ferrule.aio.listen(f"{transport}://127.0.0.1:0")
         print(listener.address, flush=True)
-        connections = [await listener.accept() for _ in range(count)]
-        await asyncio.gather(*map(echo, connections), return_exceptions=True)
+        tasks = [asyncio.create_task(echo(await listener.accept())) for _ in range(count)]
+        await asyncio.gather(*tasks, return_exceptions=True)
 
     asyncio.run(main())
 
@@ -67,29 +68,39 @@ def serve_tags(transport, _count):
     with contextlib.suppress(ferrule.Error):
         while True:
             for tag in range(*map(int, connection.recv().split())):
-                connection.send(b"12345678", tag=tag)
+                connection.send(PING, tag=tag)
             connection.send(b"")
 
 
-def serve_callers(transport, _count):
+def serve_callers(transport, requests):
     listener = listen(transport)
     while True:
-        listener.accept().close()
+        with listener.accept() as connection:
+            for _ in range(requests):
+                connection.send(connection.recv())
 
 
-def serve_awaited_callers(transport, _count):
+def serve_awaited_callers(transport, requests):
     async def main():
         listener = await ferrule.aio.listen(f"{transport}://127.0.0.1:0")
         print(listener.address, flush=True)
         while True:
-            await (await listener.accept()).close()
+            async with await listener.accept() as connection:
+                for _ in range(requests):
+                    await connection.send(await connection.recv())
 
     asyncio.run(main())
 
 
-def serve_streams(_transport, _count):
+def serve_streams(_transport, requests):
+    async def answer(reader, writer):
+        for _ in range(requests):
+            writer.write(await reader.readexactly(len(PING)))
+        writer.close()
+
     async def main():
-        listener = await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1", 0)
+        on_caller = answer if requests else lambda _, writer: writer.close()  # which needs no task
+        listener = await asyncio.start_server(on_caller, "127.0.0.1", 0)
         print(listener.sockets[0].getsockname()[1], flush=True)
         await listener.serve_forever()
 
@@ -100,10 +111,21 @@ def resident_kib():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1024
 
 
+def latency_us(connection):
+    trips = []
+    for _ in range(PINGS):
+        start = time.perf_counter()
+        connection.send(PING)
+        connection.recv()
+        trips.append(time.perf_counter() - start)
+    return statistics.median(trips) / 2 * 1e6
+
+
 def many_connections(transport, count):
-    """One is active. All the others have carried a message, and have a receive waiting."""
+    """One is timed alone, then among others that have carried a message and wait for another."""
     with server("echo", transport, count) as address:
         connections = [ferrule.connect(address)]
+        alone = latency_us(connections[0])
         before = resident_kib()
         connections += [ferrule.connect(address) for _ in range(count - 1)]
         for connection in connections:
@@ -112,20 +134,19 @@ def many_connections(transport, count):
         result = {"KiB_each": (resident_kib() - before) / (count - 1)} if count >= 100 else {}
         active, *idle = connections
         waiting = [connection.irecv() for connection in idle]
-        trips = []
-        for _ in range(PINGS):
-            start = time.perf_counter()
-            active.send(b"12345678")
-            active.recv()
-            trips.append(time.perf_counter() - start)
+        among = latency_us(active)
         start, cpu = time.perf_counter(), time.process_time()
         with contextlib.suppress(TimeoutError):
             ferrule.wait([*waiting, active.irecv()], timeout=0.5)
         idle_cpu = (time.process_time() - cpu) / (time.perf_counter() - start)
         for connection in connections:
             connection.abort()
-    latency = statistics.median(trips) / 2 * 1e6
-    return {"latency_us": latency, "idle_cpu_percent": 100 * idle_cpu, **result}
+    return {
+        "alone_us": alone,
+        "among_others/alone": among / alone,
+        "idle_cpu_percent": 100 * idle_cpu,
+        **result,
+    }
 
 
 def timer_delay(transport, size):
@@ -182,30 +203,41 @@ def matching(transport, count):
     return medians | {"among_others/alone": medians["among_others"] / medians["alone"]}
 
 
-def call(address):
+def call(address, requests):
     for _ in range(CALLS_PER_TURN):
-        with ferrule.connect(address) as connection, contextlib.suppress(ferrule.Closed):
-            connection.recv()
+        with ferrule.connect(address) as connection:
+            for _ in range(requests):
+                connection.send(PING)
+                connection.recv()
+            with contextlib.suppress(ferrule.Closed):
+                connection.recv()
 
 
-async def call_awaited(address):
+async def call_awaited(address, requests):
     for _ in range(CALLS_PER_TURN):
         async with await ferrule.aio.connect(address) as connection:
+            for _ in range(requests):
+                await connection.send(PING)
+                await connection.recv()
             with contextlib.suppress(ferrule.Closed):
                 await connection.recv()
 
 
-async def call_streams(port):
+async def call_streams(port, requests):
     for _ in range(CALLS_PER_TURN):
         reader, writer = await asyncio.open_connection("127.0.0.1", int(port))
+        for _ in range(requests):
+            writer.write(PING)
+            await reader.readexactly(len(PING))
         await reader.read()
         writer.close()
         await writer.wait_closed()
 
 
-def opening(turns):
-    """Connections opened and closed each second, one after another, each until the server's close
-    is seen. The kinds take short turns, since they differ by less than a shared machine drifts.
+def opening(requests, turns=20):
+    """Connections each second, one after another: each is opened, carries its requests and their
+    replies, and is closed by the server. The kinds take short turns, since they differ by less
+    than a shared machine drifts.
     """
     kinds = {
         "asyncio": ("streams", "tcp", call_streams),
@@ -219,11 +251,11 @@ def opening(turns):
         addresses = {}
         for kind, (role, transport, _) in kinds.items():
             os.sched_setaffinity(0, cores)
-            addresses[kind] = stack.enter_context(server(role, transport))
+            addresses[kind] = stack.enter_context(server(role, transport, requests))
         for turn in range(turns + 1):
             for kind, (_, _, dial) in kinds.items():
                 start = time.perf_counter()
-                if coroutine := dial(addresses[kind]):
+                if coroutine := dial(addresses[kind], requests):
                     runner.run(coroutine)
                 if turn:  # the first loads modules
                     seconds[kind] += time.perf_counter() - start

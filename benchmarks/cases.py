@@ -59,9 +59,12 @@ CASES = {
     "eight-processes": beside(OURS + SOCKETS, four_pairs),
     "paced": beside(OURS + SOCKETS, partial(run, seconds=0.4, case="paced")),
     "timer": varied(alone.timer_delay, (64, 16 << 20)),
-    "connections": varied(alone.many_connections, (1, 10, 100, 1000)),
+    "connections": varied(alone.many_connections, (10, 100, 1000)),
     "tags": varied(alone.matching, (100_000,)),
-    "opening": {"per_second": partial(in_new_process, alone.opening, 20)},
+    "opening": {
+        "empty, per second": partial(in_new_process, alone.opening, 0),
+        "with one request": partial(in_new_process, alone.opening, 1),
+    },
     "import": {"ferrule": alone.importing},
 }
 
