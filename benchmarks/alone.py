@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ferrule
@@ -111,14 +112,14 @@ def resident_kib():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1024
 
 
-def latency_us(connection):
+def latency_us(connection, average=statistics.median):
     trips = []
     for _ in range(PINGS):
         start = time.perf_counter()
         connection.send(PING)
         connection.recv()
         trips.append(time.perf_counter() - start)
-    return statistics.median(trips) / 2 * 1e6
+    return average(trips) / 2 * 1e6
 
 
 def many_connections(transport, count):
@@ -147,6 +148,20 @@ def many_connections(transport, count):
         "idle_cpu_percent": 100 * idle_cpu,
         **result,
     }
+
+
+def beside_sleepers(transport, count):
+    """A connection is timed alone, then while `count` other threads wait on it for other tags."""
+    with server("echo", transport) as address, ThreadPoolExecutor(count) as pool:
+        connection = ferrule.connect(address)
+        try:
+            alone = latency_us(connection, statistics.mean)
+            for tag in range(1, count + 1):
+                pool.submit(connection.recv, tag=tag)
+            time.sleep(0.1)
+            return {"mean_alone_us": alone, "beside_us": latency_us(connection, statistics.mean)}
+        finally:
+            connection.abort()
 
 
 def timer_delay(transport, size):

@@ -60,6 +60,7 @@ CASES = {
     "paced": beside(OURS + SOCKETS, partial(run, seconds=0.4, case="paced")),
     "timer": varied(alone.timer_delay, (64, 16 << 20)),
     "connections": varied(alone.many_connections, (10, 100, 1000)),
+    "sleepers": varied(alone.beside_sleepers, (1, 100)),
     "tags": varied(alone.matching, (100_000,)),
     "opening": {
         "empty, per second": partial(in_new_process, alone.opening, 0),

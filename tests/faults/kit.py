@@ -131,6 +131,16 @@ def pair(front, transport, address=LOOPBACK, **options):
         return dialing.result(PATIENCE), server
 
 
+def fork_sleeping_child():
+    started, tell = os.pipe()
+    if not (pid := os.fork()):
+        os.write(tell, b"!")
+        time.sleep(PATIENCE)
+        os._exit(0)
+    os.read(started, 1)  # until `fork` returns there, the child holds the listener too
+    return pid
+
+
 def dial_early_from_now_on():
     """Has each `connect` over TCP alone make its socket on the calling thread."""
     for connection in pair(ferrule, "tcp"):

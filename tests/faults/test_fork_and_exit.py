@@ -72,20 +72,11 @@ def test_forking_in_the_middle_of_traffic_harms_none_of_it(transport, peer):
 
 @pytest.mark.parametrize("forks", ["once connected", "while the request waits"])
 def test_child_does_not_hide_the_death_of_its_parent(transport, forks, peer):
-    def fork():
-        started, tell = os.pipe()
-        if not (pid := os.fork()):
-            os.write(tell, b"!")
-            time.sleep(PATIENCE)
-            os._exit(0)
-        os.read(started, 1)  # until `fork` returns there, the child holds the listener too
-        return pid
-
     def serve(my):
         request = my.listener.next_request(timeout=PATIENCE)
-        early = forks != "once connected" and fork()
+        early = forks != "once connected" and kit.fork_sleeping_child()
         my.connection = request.accept()
-        return early or fork()
+        return early or kit.fork_sleeping_child()
 
     address = peer.call(kit.listen_in, transport)
     peer.start(serve)
@@ -105,10 +96,7 @@ def test_child_forked_as_a_socket_is_made_does_not_hide_the_death_of_its_parent(
     def connect_across_a_fork(my, address):
         def fork_then_own(reactor, closable):
             Reactor.own = own
-            if not (pid := os.fork()):
-                time.sleep(PATIENCE)
-                os._exit(0)
-            my.child = pid
+            my.child = kit.fork_sleeping_child()
             return own(reactor, closable)
 
         kit.dial_early_from_now_on()
