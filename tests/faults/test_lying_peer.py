@@ -29,6 +29,13 @@ LIES = {
     "parts too long": (frame(raw.MESSAGE, 5, 1 << 40, body=b"x", parts=1), "more than"),
     "parts that wrap": (frame(raw.MESSAGE, 5, ALL_ONES, 2, body=b"x", parts=2), "more than"),
     "parts too short": (frame(raw.MESSAGE, 5, 0, body=b"x", parts=1), "less than"),
+    "parts of a transfer too short": (
+        frame(raw.OFFER, 5, 1, 8, parts=1)
+        + frame(raw.START, 1, 1)
+        + frame(raw.DATA, body=bytes(16))
+        + frame(raw.COMMIT),
+        "less than",
+    ),
     "more than its credit": (frame(raw.MESSAGE, 5) * 11, "credit"),
     "huge and said to be paid": (
         frame(raw.OFFER, 5, 1, 60 << 30) + frame(raw.START, 1, 1),

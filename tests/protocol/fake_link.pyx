@@ -1,7 +1,7 @@
 """A link whose every move is the test's to make, and a look at whether a session would sleep."""
 
 from libc.stdint cimport uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 from posix.uio cimport iovec
 
 from ferrule._protocol.link cimport REFUSED, Link
@@ -14,6 +14,7 @@ cdef class FakeLink(Link):
     cdef public Py_ssize_t capacity  # of `outgoing`
     cdef public Py_ssize_t fetchable  # bytes that fetches may still move
     cdef public bint refuses
+    cdef public bint reads_recalled  # as a real link may, finding whatever lies there by then
     cdef public bint hung_up
     cdef public FakeLink peer
     cdef readonly bint closed
@@ -59,13 +60,16 @@ cdef class FakeLink(Link):
 
     cdef Py_ssize_t fetch(self, char* into, uint64_t address, uint64_t key,
                           Py_ssize_t size) except -1:
-        if self.refuses or self.peer is None or not self.peer.loan_size:
+        cdef Py_ssize_t count = min(size, self.fetchable)
+        if self.refuses or self.peer is None or not (self.peer.loan_size or self.reads_recalled):
             return REFUSED
-        assert key == 7 and 0 <= address - self.peer.loan <= self.peer.loan_size - size
-        size = min(size, self.fetchable)
-        self.fetchable -= size
-        memcpy(into, <char*>address, size)
-        return size
+        if self.peer.loan_size:
+            assert key == 7 and 0 <= address - self.peer.loan <= self.peer.loan_size - size
+            memcpy(into, <char*>address, count)
+        else:
+            memset(into, 0xDD, count)
+        self.fetchable -= count
+        return count
 
     cdef bint delivered(self) except -1:
         return not self.outgoing

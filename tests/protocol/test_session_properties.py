@@ -13,6 +13,7 @@ SIZES = [0, 1, 17, 300, 5000, 65536, 65537, 150_000]
 LARGEST = 3 * max(SIZES)
 STEPS = [1, 1, 3, 15, 16, 17, 100, 4000, 70_000, 1 << 20]
 TAGS = range(3)
+MANY = 600  # parts, whose table of sizes is large enough to be lent
 POISON = b"\xee"
 
 
@@ -28,8 +29,9 @@ class Direction:
 
     def send(self):
         rng = self.rng
-        tag, count = rng.choice(TAGS), rng.choice([None, None, None, 0, 1, 3])
-        parts = [payload(rng.choice(SIZES), rng.random()) for _ in range(count or count is None)]
+        tag, count = rng.choice(TAGS), rng.choice([None, None, None, None, 0, 1, 3, MANY])
+        sizes = [rng.choice(SIZES) for _ in range(min(count or count is None, 3))]
+        parts = [payload(size, rng.random()) for size in sizes] + [b""] * ((count or 0) - 3)
         buffers = [bytearray(part) for part in parts]
         if count is None:
             operation = self.sender.isend(buffers[0], tag)
@@ -109,6 +111,8 @@ def random_pair(rng):
         min_loan=rng.choice([0, 4000]),
     )
     pair.a.link.refuses = rng.random() < 0.2
+    for side in pair.sides:
+        side.link.reads_recalled = rng.random() < 0.5
     return pair, window
 
 

@@ -112,7 +112,7 @@ cdef class Inbox:
         return message
 
     cdef int on_whole(self, Message message) except -1:
-        message.whole = True
+        message.commit()
         if message.receiver is not None:
             self.match(message.tag, self.find(message.tag))
         return 0

@@ -60,7 +60,7 @@ cdef class Message(Landing):
     cdef Py_ssize_t part_left  # room in the last of that list
 
     cdef Py_ssize_t filled(self) noexcept
-    cdef int check_table(self) except -1
+    cdef str table_flaw(self)
     cdef int place(self) except -1
     cdef int add_part(self) except -1
     cdef void wipe(self) noexcept

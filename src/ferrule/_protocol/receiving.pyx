@@ -96,20 +96,26 @@ cdef class Message(Landing):
         if self.remaining < self.size:
             self.part_left -= count
         elif self.remaining == self.size and count:
-            self.check_table()
+            # Not yet an error: what follows a sender's withdrawal is zeros, or stale memory.
+            self.discards = self.table_flaw() is not None
         return 0
 
-    cdef int check_table(self) except -1:
+    cdef int commit(self) except -1:
+        if self.discards:
+            flaw = self.table_flaw()
+            raise ProtocolError(f"its parts add up to {flaw} than the {self.size} bytes it sent")
+        self.whole = True
+        return 0
+
+    cdef str table_flaw(self):
         cdef uint64_t* sizes = <uint64_t*>PyByteArray_AS_STRING(self.table)
         cdef uint64_t left = self.size
         cdef Py_ssize_t index
         for index in range(self.parts):
             if sizes[index] > left:
-                raise ProtocolError(f"its parts add up to more than the {self.size} bytes it sent")
+                return "more"
             left -= sizes[index]
-        if left:
-            raise ProtocolError(f"its parts add up to less than the {self.size} bytes it sent")
-        return 0
+        return "less" if left else None
 
     cdef int place(self) except -1:
         """Put off until the first byte, so that an offer costs no memory."""

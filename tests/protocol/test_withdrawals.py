@@ -1,0 +1,89 @@
+"""A transfer that is taken back at any byte harms nothing, whatever stands in for its rest."""
+
+import itertools
+
+import pytest
+
+import ferrule
+from tests.protocol.sessions import Pair
+
+KEY = b"k" * 16
+PARTS = [b"a" * 20, b"", b"b" * 30, b"c" * 5]
+WHOLE = b"".join(PARTS)
+
+
+def message(send, receive):
+    def start(pair):
+        receiving, sending = receive(pair.b), send(pair.a)
+
+        def check():
+            if sending.error is None:
+                assert receiving.result() in (WHOLE, [WHOLE], PARTS, len(WHOLE))
+            else:
+                assert receiving.cancel()
+
+        return sending, sending.cancel, check
+
+    return start
+
+
+def put(pair):
+    region = bytearray(len(WHOLE))
+    pair.b.expose(region, True, KEY)
+    putting = pair.a.access_memory(KEY, WHOLE, 0, True)
+
+    def check():
+        assert region == WHOLE or (putting.error and region == bytes(len(WHOLE)))
+
+    return putting, putting.cancel, check
+
+
+def reply(pair):
+    exposure, into = pair.a.expose(WHOLE, False, KEY), bytearray(len(WHOLE))
+    getting = pair.b.access_memory(KEY, into, 0, False)
+
+    def check():
+        assert getting.finished
+        assert into == (bytes(len(WHOLE)) if getting.error else WHOLE)
+        assert getting.error is None or type(getting.error) is ferrule.AccessDenied
+
+    return getting, lambda: pair.a.revoke(exposure, False), check
+
+
+SENDS = {
+    "send": lambda side: side.isend(WHOLE, 0),
+    "send_parts": lambda side: side.isend_parts(PARTS, 0),
+}
+RECEIVES = {
+    "recv": lambda side: side.irecv(0),
+    "recv_into": lambda side: side.irecv_into(bytearray(len(WHOLE)), 0),
+    "recv_parts": lambda side: side.irecv_parts(0),
+}
+TRANSFERS = {"put": put, "reply": reply} | {
+    f"{send}-{receive}": message(SENDS[send], RECEIVES[receive])
+    for send in SENDS
+    for receive in RECEIVES
+}
+
+
+@pytest.mark.parametrize("min_loan", [0, 8], ids=["streamed", "lent"])
+@pytest.mark.parametrize("transfer", TRANSFERS)
+def test_withdrawal_at_each_byte_leaves_the_connection_whole(transfer, min_loan):
+    for steps in itertools.count():
+        pair = Pair(window=0, capacity=1, min_loan=min_loan)
+        pair.b.link.reads_recalled = True
+        operation, withdraw, check = TRANSFERS[transfer](pair)
+        for side in pair.sides * steps:
+            pair.carry(side, 1)
+            side.progress()
+        too_late = operation.finished
+        withdraw()
+        following = pair.b.irecv(1)
+        pair.a.isend(b"following", 1)
+        pair.settle()
+        assert following.result() == b"following"
+        check()
+        if too_late:
+            break
+    assert steps > len(WHOLE)
+    assert operation.error is None
