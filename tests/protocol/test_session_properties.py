@@ -1,6 +1,7 @@
 """Any split of the stream, and any order of sends, receives and cancels, on a fake link."""
 
 import collections
+import contextlib
 import random
 
 import pytest
@@ -75,7 +76,8 @@ class Direction:
     def collect(self, tags=TAGS):
         for tag in tags:
             queue = self.receives[tag]
-            while queue and queue[0][0].finished:
+            # A receive that finds the connection closed stays, to show that nothing follows it.
+            while queue and queue[0][0].finished and type(queue[0][0].error) is not ferrule.Closed:
                 operation, buffer, _ = queue.popleft()
                 result = operation.result()
                 self.got[tag].append(result if buffer is None else buffer[:result])
@@ -101,6 +103,35 @@ class Direction:
         assert sent["messages_sent"] == received["messages_received"]
         assert sent["bytes_sent"] == received["bytes_received"]
         assert received["bytes_buffered"] == 0
+
+
+class Accesses:
+    """One side's gets and puts. Each has a region of its own, so its outcome is known."""
+
+    def __init__(self, rng, caller, owner):
+        self.rng, self.caller, self.owner = rng, caller, owner
+        self.started = []
+
+    def start(self):
+        data, writing = payload(self.rng.choice(SIZES), self.rng.random()), self.rng.random() < 0.5
+        source, target, key = bytearray(data), bytearray(len(data)), self.rng.randbytes(16)
+        with contextlib.suppress(ferrule.Closed):
+            exposure = self.owner.expose(target if writing else source, writing, key)
+            operation = self.caller.access_memory(key, source if writing else target, 0, writing)
+            self.started.append((operation, exposure, target, data))
+
+    def interrupt(self):
+        if pending := [access for access in self.started if not access[0].finished]:
+            operation, exposure, _, _ = self.rng.choice(pending)
+            if self.rng.random() < 0.5:
+                operation.cancel()
+            else:
+                self.owner.revoke(exposure, False)
+
+    def check(self):
+        for operation, _, target, data in self.started:
+            assert operation.finished
+            assert operation.error is not None or target == data
 
 
 def random_pair(rng):
@@ -175,6 +206,51 @@ def test_loss_at_any_byte_leaves_each_tag_a_prefix_and_ends_every_operation(seed
                 way.collect([tag])
         got = [b"".join(item) if isinstance(item, list) else item for item in way.got[tag]]
         assert got == meant[tag][: len(got)]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_closing_amid_everything_delivers_what_was_sent_and_blames_nobody(seed):
+    rng = random.Random(seed)
+    pair, window = random_pair(rng)
+    sides = [pair.sides, pair.sides[::-1]]
+    directions = [Direction(rng, *ends) for ends in sides]
+    accesses = [Accesses(rng, *ends) for ends in sides]
+    for _ in range(rng.randrange(30)):
+        rng.choice(accesses).start()
+        if rng.random() < 0.5:
+            rng.choice(accesses).interrupt()
+        shuffle_along(rng, pair, window, directions, 15)
+    closes = [pair.a.close()]
+    for _ in range(rng.randrange(200)):
+        way = rng.choice(directions)
+        pair.carry(way.sender, rng.choice(STEPS))
+        way.receiver.progress()
+        if rng.random() < 0.1:
+            rng.choice([way.cancel_send, way.cancel_receive, rng.choice(accesses).interrupt])()
+        if rng.random() < 0.01:
+            closes.append(pair.b.close())
+    for _ in range(200):
+        pair.settle()
+        if not sum(way.ask_for_the_rest() for way in directions):
+            break
+    assert all(operation.finished and not operation.error for operation in closes)
+    for checked in directions + accesses:
+        checked.check()
+    assert all(side.link.closed and type(side.refusal) is ferrule.Closed for side in pair.sides)
+
+
+@pytest.mark.parametrize("capacity", [1, 16, 33])
+def test_closes_that_cross_on_a_full_link_report_what_was_delivered(capacity):
+    pair = Pair(capacity=capacity)
+    operations = [pair.a.isend(b"last words" * 10, 0), pair.a.close(), pair.b.close()]
+    for _ in range(200):  # b answers before a has a turn to use the room
+        for _ in range(20):
+            for side in pair.sides:
+                pair.carry(side, capacity)
+            pair.b.progress()
+        pair.a.progress()
+    assert all(operation.finished and not operation.error for operation in operations)
+    assert pair.b.irecv(0).result() == b"last words" * 10
 
 
 def test_offers_are_bounded_and_the_sends_behind_them_follow():

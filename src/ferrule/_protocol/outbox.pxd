@@ -46,7 +46,7 @@ cdef class Outbox:
     cdef int stop_sending(self, error) except -1
     cdef int abandon(self, error, bint delivered) except -1
     cdef bint writing(self) noexcept
-    cdef bint has_sends(self) noexcept
+    cdef bint all_sent(self) noexcept
     cdef uint64_t oldest_serial(self) noexcept
     cdef bint pump(self) except -1
     cdef int on_credit(self, uint64_t amount) except -1

@@ -163,8 +163,8 @@ cdef class Outbox:
     cdef bint writing(self) noexcept:
         return self.spool.size or self.chunk_left
 
-    cdef bint has_sends(self) noexcept:
-        return self.oldest_serial() != NO_SERIAL
+    cdef bint all_sent(self) noexcept:
+        return self.oldest_serial() == NO_SERIAL and not self.settling
 
     cdef uint64_t oldest_serial(self) noexcept:
         """Of the sends that are not yet committed; the largest number if there is none."""

@@ -119,7 +119,8 @@ cdef class Session:
             return moved
         if self.close_sent and not self.reader.peer_closed:
             return moved
-        if not (self.outbox.has_sends() or self.access.waiting or self.access.direct):
+        # The answer to a CLOSE may end the link at once, so no send may be left to settle.
+        if self.outbox.all_sent() and not (self.access.waiting or self.access.direct):
             self.close_sent = True
             self.close_answered = self.reader.peer_closed
             self.spool.header(CLOSE, 0, self.close_answered)
@@ -155,7 +156,7 @@ cdef class Session:
         if self.over:
             return 0
         if clean:
-            delivered = not (self.outbox.has_sends() or self.outbox.settling)
+            delivered = self.outbox.all_sent()
         else:
             delivered = self.closers and self.close_delivered()
         self.over = True
