@@ -18,6 +18,7 @@ cdef class FakeLink(Link):
     cdef public bint hung_up
     cdef public FakeLink peer
     cdef readonly bint closed
+    cdef readonly int stops  # of fetches, each of which a real link may have to wait for
     cdef uint64_t loan, loan_size
 
     def __init__(self, capacity, min_loan=0):
@@ -70,6 +71,10 @@ cdef class FakeLink(Link):
             memset(into, 0xDD, count)
         self.fetchable -= count
         return count
+
+    cdef int stop_fetch(self) except -1:
+        self.stops += 1
+        return 0
 
     cdef bint delivered(self) except -1:
         return not self.outgoing

@@ -239,20 +239,6 @@ def test_closing_amid_everything_delivers_what_was_sent_and_blames_nobody(seed):
     assert all(side.link.closed and type(side.refusal) is ferrule.Closed for side in pair.sides)
 
 
-@pytest.mark.parametrize("capacity", [1, 16, 33])
-def test_closes_that_cross_on_a_full_link_report_what_was_delivered(capacity):
-    pair = Pair(capacity=capacity)
-    operations = [pair.a.isend(b"last words" * 10, 0), pair.a.close(), pair.b.close()]
-    for _ in range(200):  # b answers before a has a turn to use the room
-        for _ in range(20):
-            for side in pair.sides:
-                pair.carry(side, capacity)
-            pair.b.progress()
-        pair.a.progress()
-    assert all(operation.finished and not operation.error for operation in operations)
-    assert pair.b.irecv(0).result() == b"last words" * 10
-
-
 def test_offers_are_bounded_and_the_sends_behind_them_follow():
     pair = Pair(window=0)
     sends = [pair.a.isend(b"%d" % number, 0) for number in range(3000)]

@@ -87,3 +87,36 @@ def test_withdrawal_at_each_byte_leaves_the_connection_whole(transfer, min_loan)
             break
     assert steps > len(WHOLE)
     assert operation.error is None
+
+
+@pytest.mark.parametrize("writing", [False, True], ids=["get", "put"])
+def test_loan_that_is_read_after_its_lender_aborted_leaves_nothing_behind(writing):
+    pair, target = Pair(min_loan=8), bytearray(len(WHOLE))
+    pair.b.link.reads_recalled = True
+    if writing:
+        pair.b.expose(target, True, KEY)
+        pair.a.access_memory(KEY, WHOLE, 0, True)
+    else:
+        pair.a.expose(WHOLE, False, KEY)
+        pair.b.access_memory(KEY, target, 0, False)
+        pair.carry(pair.b, 1 << 20)
+        pair.a.progress()
+    pair.a.abort()
+    pair.settle()
+    assert type(pair.b.refusal) is ferrule.PeerLost
+    assert target == bytes(len(WHOLE))
+
+
+def test_cancelling_a_receive_leaves_the_fetch_of_another_message_alone():
+    pair = Pair(window=0, min_loan=8)
+    moving, waiting = (pair.b.irecv_into(bytearray(len(WHOLE)), tag) for tag in (0, 1))
+    for tag in (0, 1):
+        pair.a.isend(WHOLE, tag)
+    for side in pair.sides * 2:
+        pair.carry(side, 1 << 20)
+        side.link.peer.fetchable = 1
+        (pair.b if side is pair.a else pair.a).progress()
+    assert waiting.cancel()
+    assert pair.b.link.stops == 0
+    assert moving.cancel()
+    assert pair.b.link.stops == 1

@@ -26,6 +26,7 @@ cdef class Inbox:
     cdef uint64_t charged  # credit that the peer has spent and not got back
     cdef uint64_t owed  # the part of it whose messages are gone
     cdef bint peer_starved
+    cdef bint peer_done  # it will send no more, so it needs no credit
     cdef dict mailboxes
     cdef dict offers
     cdef list unasked  # offers that a receive waits for

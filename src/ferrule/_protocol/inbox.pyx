@@ -46,7 +46,7 @@ cdef class Inbox:
     cdef int refund(self, uint64_t cost) except -1:
         self.owed += cost
         if self.owed and (self.peer_starved or self.owed >= self.window // 4):
-            if self.error is None:
+            if not self.peer_done:
                 self.spool.header(CREDIT, 0, self.owed)
             self.charged -= self.owed
             self.owed = 0
@@ -219,7 +219,7 @@ cdef class Inbox:
             return 0
         box = self.find(receive.tag)
         if box.message is not None and box.message.receiver is receive:
-            if box.message.in_user_buffer and not box.message.whole:
+            if box.message.in_user_buffer and box.message.started and not box.message.whole:
                 self.link.call_off_fetch()
             box.message.unbind()
         self.retire(box, receive)

@@ -115,14 +115,17 @@ cdef class Session:
 
     cdef bint write(self) except -1:
         cdef bint moved = self.outbox.pump()
+        cdef bint may_answer
         if self.refusal is None or self.close_answered:
             return moved
-        if self.close_sent and not self.reader.peer_closed:
+        # The peer hangs up on our answer, and would drop its own to a flush, a get or a put.
+        may_answer = self.reader.peer_closed and not (self.outbox.flushes or self.access.asked)
+        if self.close_sent and not may_answer:
             return moved
         # The answer to a CLOSE may end the link at once, so no send may be left to settle.
         if self.outbox.all_sent() and not (self.access.waiting or self.access.direct):
             self.close_sent = True
-            self.close_answered = self.reader.peer_closed
+            self.close_answered = may_answer
             self.spool.header(CLOSE, 0, self.close_answered)
             moved |= self.outbox.pump()
         return moved
@@ -130,6 +133,7 @@ cdef class Session:
     cdef int on_peer_closed(self) except -1:
         """If this side is closing too, its sends still go; otherwise they fail."""
         error = Closed(f"{self.peer} closed the connection")
+        self.inbox.peer_done = True
         if self.refusal is None:
             self.refusal = error
             self.access.abandon(error)
@@ -159,10 +163,12 @@ cdef class Session:
             delivered = self.outbox.all_sent()
         else:
             delivered = self.closers and self.close_delivered()
-        self.over = True
+        self.over = self.inbox.peer_done = True
         if self.refusal is None:
             self.refusal = error
         self.release_link(error)  # first, so that no buffer is in use when it is given back
+        if self.reader.transfer is not None:
+            self.reader.transfer.withdraw()
         self.reader.small = self.reader.transfer = None
         self.access.abandon(error)
         self.access.asked.clear()  # they refer to us, in a cycle that the collector cannot see
