@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import resource
 import statistics
@@ -21,9 +22,9 @@ CALLS_PER_TURN = 100
 
 
 @contextlib.contextmanager
-def server(role, transport, count=1):
+def server(role, transport, *numbers):
     """Runs on one core, and meanwhile this process on another."""
-    command = [sys.executable, "-m", "benchmarks.alone", role, transport, str(count)]
+    command = [sys.executable, "-m", "benchmarks.alone", role, transport, *map(str, numbers)]
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cores[-1:])  # which the server inherits
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=ROOT) as process:
@@ -39,6 +40,12 @@ def listen(transport):
     listener = ferrule.listen(f"{transport}://127.0.0.1:0")
     print(listener.address, flush=True)
     return listener
+
+
+async def listen_for_streams(on_caller):
+    listener = await asyncio.start_server(on_caller, "127.0.0.1", 0)
+    print(listener.sockets[0].getsockname()[1], flush=True)
+    await listener.serve_forever()
 
 
 def serve_echo(transport, count):
@@ -57,14 +64,26 @@ def serve_echo(transport, count):
     asyncio.run(main())
 
 
-def serve_flood(transport, size):
-    connection, data = listen(transport).accept(), b"x" * size
+def serve_echo_streams(_transport, _count):
+    async def echo(reader, writer):
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                writer.write(await reader.readexactly(len(PING)))
+
+    asyncio.run(listen_for_streams(echo))
+
+
+def serve_flood(transport, count, size):
+    """Each connection gets about 64 KiB in its turn."""
+    listener, data = listen(transport), b"x" * size
+    connections = [listener.accept() for _ in range(count)]
     with contextlib.suppress(ferrule.Error):
-        while True:
-            connection.send(data)
+        for connection in itertools.cycle(connections):
+            for _ in range(1 + 65536 // size):
+                connection.send(data)
 
 
-def serve_tags(transport, _count):
+def serve_tags(transport):
     connection = listen(transport).accept()
     with contextlib.suppress(ferrule.Error):
         while True:
@@ -99,13 +118,8 @@ def serve_streams(_transport, requests):
             writer.write(await reader.readexactly(len(PING)))
         writer.close()
 
-    async def main():
-        on_caller = answer if requests else lambda _, writer: writer.close()  # which needs no task
-        listener = await asyncio.start_server(on_caller, "127.0.0.1", 0)
-        print(listener.sockets[0].getsockname()[1], flush=True)
-        await listener.serve_forever()
-
-    asyncio.run(main())
+    on_caller = answer if requests else lambda _, writer: writer.close()  # which needs no task
+    asyncio.run(listen_for_streams(on_caller))
 
 
 def resident_kib():
@@ -152,7 +166,7 @@ def many_connections(transport, count):
 
 def beside_sleepers(transport, count):
     """A connection is timed alone, then while `count` other threads wait on it for other tags."""
-    with server("echo", transport) as address, ThreadPoolExecutor(count) as pool:
+    with server("echo", transport, 1) as address, ThreadPoolExecutor(count) as pool:
         connection = ferrule.connect(address)
         try:
             alone = latency_us(connection, statistics.mean)
@@ -162,30 +176,6 @@ def beside_sleepers(transport, count):
             return {"mean_alone_us": alone, "beside_us": latency_us(connection, statistics.mean)}
         finally:
             connection.abort()
-
-
-def timer_delay(transport, size):
-    """How late a 1 ms timer fires while another task receives a flood."""
-
-    async def drain(connection):
-        while True:
-            await connection.recv_into(buffer)
-
-    async def main(address):
-        connection = await ferrule.aio.connect(address)
-        task, delays = asyncio.create_task(drain(connection)), []
-        for _ in range(1000):
-            start = time.perf_counter()
-            await asyncio.sleep(0.001)
-            delays.append((time.perf_counter() - start) * 1e3 - 1)
-        task.cancel()
-        connection.abort()
-        delays.sort()
-        return {"median_ms": delays[500], "p99_ms": delays[990], "worst_ms": delays[-1]}
-
-    buffer = bytearray(size)
-    with server("flood", transport, size) as address:
-        return asyncio.run(main(address))
 
 
 def matching(transport, count):
@@ -289,4 +279,4 @@ def allow_many_descriptors():
 
 
 if __name__ == "__main__":
-    globals()[f"serve_{sys.argv[1]}"](sys.argv[2], int(sys.argv[3]))
+    globals()[f"serve_{sys.argv[1]}"](sys.argv[2], *map(int, sys.argv[3:]))

@@ -7,7 +7,7 @@ import statistics
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
-from benchmarks import alone
+from benchmarks import alone, tasks
 from benchmarks.running import MALLOC, QUIET, memcpy, missing, run
 from benchmarks.tables import print_table
 from benchmarks.worker import SWEEP, window_for
@@ -16,6 +16,7 @@ OURS = [("ferrule", "shm"), ("ferrule", "tcp")]
 SOCKETS = [("socket", "unix"), ("socket", "tcp")]
 MPI = [] if missing("mpi4py") else [("mpi4py", "shm"), ("mpi4py", "tcp")]
 TRANSPORTS = ("shm", "tcp")
+WITH_STREAMS = (*TRANSPORTS, "streams")
 
 
 def beside(rows, measure):
@@ -34,11 +35,11 @@ def in_new_process(function, *args):
         return pool.submit(function, *args).result()
 
 
-def varied(function, values):
+def varied(function, *settings, transports=TRANSPORTS):
     return {
-        f"{via} {value}": partial(in_new_process, function, via, value)
-        for via in TRANSPORTS
-        for value in values
+        " ".join(map(str, (via, *numbers))): partial(in_new_process, function, via, *numbers)
+        for numbers in settings
+        for via in transports
     }
 
 
@@ -58,10 +59,13 @@ CASES = {
     "one-core": beside(OURS + SOCKETS, partial(run, seconds=0.3, case="crowded", placement="one")),
     "eight-processes": beside(OURS + SOCKETS, four_pairs),
     "paced": beside(OURS + SOCKETS, partial(run, seconds=0.4, case="paced")),
-    "timer": varied(alone.timer_delay, (64, 16 << 20)),
-    "connections": varied(alone.many_connections, (10, 100, 1000)),
-    "sleepers": varied(alone.beside_sleepers, (1, 100)),
-    "tags": varied(alone.matching, (100_000,)),
+    "timer": varied(tasks.timer_delay, [1, 64], [1, 16 << 20], [50, 64], [8, 1 << 20]),
+    "callers": varied(tasks.callers, [2, 1], [50, 1], transports=WITH_STREAMS)
+    | varied(tasks.callers, [1, 2], [1, 100]),
+    "fan-out": varied(tasks.fan_out, [2], [50], transports=WITH_STREAMS),
+    "connections": varied(alone.many_connections, [10], [100], [1000]),
+    "sleepers": varied(alone.beside_sleepers, [1], [100]),
+    "tags": varied(alone.matching, [100_000]),
     "opening": {
         "empty, per second": partial(in_new_process, alone.opening, 0),
         "with one request": partial(in_new_process, alone.opening, 1),

@@ -6,7 +6,7 @@ import time
 import weakref
 from typing import Any, TypeVar
 
-from ferrule._engine import ports, waiting
+from ferrule._engine import ports, share, waiting
 from ferrule._engine.driver import Driver, Vigil
 from ferrule._engine.steward import Steward
 from ferrule._protocol.operation import Operation
@@ -33,27 +33,28 @@ def _driver_for(loop: asyncio.AbstractEventLoop) -> Driver:
 
 async def _suspend(operations: list[Operation[Any]], channels: list[Any], limit: float) -> None:
     loop = asyncio.get_running_loop()
-    future: asyncio.Future[None] = loop.create_future()
+    future: asyncio.Future[int] = loop.create_future()
     vigil = Vigil(_driver_for(loop), future, operations, channels)
     timer = loop.call_later(limit, vigil.expire) if limit < math.inf else None
     try:
-        await future
+        ticket = await future
     finally:
         vigil.end()
         if timer is not None:
             timer.cancel()
-    ports.begin_share()
+    share.begin_share(ticket)
 
 
 async def _share_loop() -> None:
+    ticket = share.take_ticket()
     await asyncio.sleep(0)
-    ports.begin_share()
+    share.begin_share(ticket)
 
 
 async def wait(operation: Operation[Any], limit: float) -> bool:
     """Returns whether it finished within `limit` seconds. It is not cancelled."""
     deadline = time.monotonic() + limit
-    if ports.must_yield():
+    if share.must_yield():
         await _share_loop()
     again = False
     while ports.hurry(operation, limit, again) and limit:
@@ -66,7 +67,7 @@ async def wait(operation: Operation[Any], limit: float) -> bool:
 
 
 async def wait_any(operations: list[Operation[Any]], limit: float) -> None:
-    if ports.must_yield():
+    if share.must_yield():
         await _share_loop()
     if operations and not waiting.finished_among(operations):
         channels = ports.hurry_any(operations, limit)

@@ -58,6 +58,9 @@ cdef class Channel(Verbs):
     cdef int sweep(self, double now) except -1
     cdef bint locked_here(self) noexcept
     cdef bint favours(self, Operation operation) noexcept
+    cdef bint transfers_for(self, Operation operation) noexcept
+    cdef bint midway(self) noexcept
+    cdef bint waits_in_line(self, Operation operation) except -1
 
 
 cdef inline bint worth_trying(Backoff* backoff) noexcept:

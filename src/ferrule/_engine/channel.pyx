@@ -7,7 +7,7 @@ who leaves the lock arms the link again, or tells the watchers that there is wor
 cimport cython
 
 from ferrule._protocol.native cimport cpu_relax, monotonic
-from ferrule._protocol.receiving cimport Message
+from ferrule._protocol.receiving cimport PROBE, Message, Receive
 from ferrule._protocol.session cimport Session
 from ferrule._runtime.bell cimport on_service_thread
 
@@ -176,10 +176,27 @@ cdef class Channel(Verbs):
         """Whether its waiter should poll on while things move. Not all may, or any traffic would
         keep every idle waiter busy.
         """
-        return self.latest == <void*>operation or self.outbox.moving is operation or (
+        return self.latest == <void*>operation or self.transfers_for(operation)
+
+    cdef bint transfers_for(self, Operation operation) noexcept:
+        return self.outbox.moving is operation or (
             type(self.reader.transfer) is Message
             and (<Message>self.reader.transfer).receiver is operation
         )
+
+    cdef bint midway(self) noexcept:
+        return self.outbox.moving is not None or self.reader.transfer is not None
+
+    cdef bint waits_in_line(self, Operation operation) except -1:
+        """Whether it is a receive that cannot end until another caller has resumed."""
+        cdef Receive receive, first
+        if type(operation) is not Receive:
+            return False
+        receive = <Receive>operation
+        if not receive.posted or receive.mode == PROBE:
+            return False
+        first = self.inbox.find(receive.tag).receiver
+        return first is not receive and first.holds
 
     cdef int await_input(self, double patience) except -1:
         cdef char* data

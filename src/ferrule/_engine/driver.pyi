@@ -12,7 +12,7 @@ class Vigil(Waiter):
     def __init__(
         self,
         driver: Driver,
-        future: Future[None],
+        future: Future[int],
         operations: list[Operation[Any]],
         channels: list[Channel],
     ) -> None: ...

@@ -4,7 +4,14 @@ cimport cython
 
 from ferrule._engine.channel cimport Channel
 from ferrule._engine.poller cimport Poller
+from ferrule._engine.share cimport note_driver, take_ticket
 from ferrule._protocol.operation cimport Operation, Waiter
+
+
+cdef int resolve(future) except -1:
+    if not future.done():
+        future.set_result(take_ticket())
+    return 0
 
 
 @cython.final
@@ -23,6 +30,7 @@ cdef class Driver(Poller):
         return 0
 
     def dispatch(self):
+        note_driver(self.fd)
         self.dispatching = True
         try:
             self.serve_all()
@@ -30,8 +38,7 @@ cdef class Driver(Poller):
             self.dispatching = False
         due, self.due = self.due, []
         for future in due:
-            if not future.done():
-                future.set_result(None)
+            resolve(future)
 
 
 @cython.final
@@ -70,8 +77,7 @@ cdef class Vigil(Waiter):
         return 0
 
     def expire(self):
-        if not self.future.done():
-            self.future.set_result(None)
+        resolve(self.future)
 
     def end(self):
         cdef Operation operation

@@ -9,6 +9,7 @@ from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
 
 from ferrule._engine.channel cimport Channel
+from ferrule._engine.share cimport others_ready, share_end, share_left
 from ferrule._engine.waiting cimport (
     channels_to_drive, check_timeout, finish, poll_for, spin_for, spin_for_any,
 )
@@ -16,22 +17,12 @@ from ferrule._protocol.buffers cimport check_tag, hold_contiguous
 from ferrule._protocol.native cimport monotonic
 from ferrule._protocol.operation cimport Operation
 from ferrule._protocol.receiving cimport INTO, PARTS, WHOLE, Mode
+from ferrule._transports.gather cimport push_all
 
 from ferrule._protocol.operation import finished
 
-
-cdef extern from *:
-    """
-    static __thread double share_ends;
-    static __thread unsigned calls_until_look;
-    """
-    double share_ends  # when the task that is running on this thread has to yield
-    unsigned calls_until_look
-
 cdef object ZERO = 0
 cdef dict MODES = {"whole": WHOLE, "into": INTO, "parts": PARTS}
-cdef double SHARE = 500e-6
-cdef unsigned CALLS_BETWEEN_LOOKS = 8
 
 
 cdef inline double seconds(timeout) except -1:
@@ -54,8 +45,8 @@ cdef inline object take(Channel channel, uint64_t tag, Mode mode, buffer, double
         if contents is not None:
             return contents
         if task:
-            limit = min(limit, share_ends - monotonic())
-        return poll_for(channel, tag, mode, &view, limit)
+            limit = min(limit, share_end() - monotonic())
+        return poll_for(channel, tag, mode, &view, limit, task)
     finally:
         if mode == INTO:
             PyBuffer_Release(&view)
@@ -120,15 +111,12 @@ cdef class Port:
         return operation if operation is not None or share_left() else finished()
 
 
-cdef inline bint share_left() noexcept:
-    global calls_until_look
-    if calls_until_look:
-        calls_until_look -= 1
+cdef bint leaves_to_driver(Channel channel, Operation operation) except -1:
+    """Whether the task should sleep without taking a turn itself."""
+    if channel.waits_in_line(operation):
         return True
-    if monotonic() >= share_ends:
-        return False
-    calls_until_look = CALLS_BETWEEN_LOOKS
-    return True
+    # One turn of another's transfer can take many shares.
+    return others_ready() and channel.midway() and not channel.transfers_for(operation)
 
 
 def hurry(Operation operation, double limit, bint again):
@@ -140,28 +128,22 @@ def hurry(Operation operation, double limit, bint again):
     cdef uint64_t moves
     if operation.finished or channel is None:
         return False
+    if limit and leaves_to_driver(channel, operation):
+        if not others_ready():
+            push_all()
+        return False
     if not again:
         channel.latest = <void*>operation
     elif not channel.favours(operation):
         return False
     moves = channel.moves
-    if spin_for(operation, min(share_ends, monotonic() + limit)):
+    if spin_for(operation, min(share_end(), monotonic() + limit), True):
         return False
-    return channel.moves != moves and monotonic() >= share_ends
+    return channel.moves != moves and monotonic() >= share_end()
 
 
 def hurry_any(list operations, double limit):
     """Returns the channels worth watching."""
     channels = channels_to_drive(operations)
-    spin_for_any(operations, channels, min(share_ends, monotonic() + limit))
+    spin_for_any(operations, channels, min(share_end(), monotonic() + limit), True)
     return channels
-
-
-def must_yield():
-    return monotonic() >= share_ends
-
-
-def begin_share():
-    """The loop has just had a turn."""
-    global share_ends
-    share_ends = monotonic() + SHARE

@@ -34,6 +34,8 @@ cdef long TICK = 2_000_000  # nanoseconds
 cdef long SLOWEST_TICK = 12_000_000
 cdef long TICKS_PER_STEP = 16
 cdef double SWEEP = 0.1
+cdef double STRETCH = 200e-6  # of work without a pause
+cdef double PAUSE = 20e-6
 
 
 @cython.final
@@ -60,6 +62,21 @@ cdef class Steward(Poller):
 
     def dispatch(self):
         self.serve_all()
+
+    cdef int serve(self, Channel channel, bint woken) except -1:
+        """Pauses in a flood. Letting go of the GIL between dispatches is too brief for a waiting
+        thread to take it, yet restarts the interval after which that thread would demand it.
+        """
+        cdef double now = monotonic()
+        if now - self.served_at > PAUSE:
+            self.busy_since = now
+        channel.drive(None, woken)
+        self.served_at = monotonic()
+        # A large copy lets go of the GIL by itself.
+        if self.served_at - self.busy_since > STRETCH and not channel.midway():
+            with nogil:
+                unistd.usleep(<unsigned>(PAUSE * 1e6))
+        return 0
 
     def admit(self, Channel channel):
         """A new channel starts hot: its caller is about to use it."""

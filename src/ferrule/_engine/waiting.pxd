@@ -6,9 +6,10 @@ from ferrule._protocol.receiving cimport Mode
 
 
 cpdef double check_timeout(timeout) except -1
-cdef object poll_for(Channel channel, uint64_t tag, Mode mode, Py_buffer* view, double limit)
-cdef bint spin_for(Operation operation, double deadline) except -1
-cdef list spin_for_any(list operations, list channels, double deadline)
+cdef object poll_for(Channel channel, uint64_t tag, Mode mode, Py_buffer* view, double limit,
+                     bint task)
+cdef bint spin_for(Operation operation, double deadline, bint task) except -1
+cdef list spin_for_any(list operations, list channels, double deadline, bint task)
 cdef list channels_to_drive(list operations)
 cpdef abandon(Operation operation)
 cpdef conclude(Operation operation, double limit)

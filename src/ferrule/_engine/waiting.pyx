@@ -6,6 +6,7 @@ from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
 
 from ferrule._engine.channel cimport note_outcome, worth_trying
+from ferrule._engine.share cimport loop_wanted
 from ferrule._engine.sleeper cimport this_thread
 from ferrule._protocol.native cimport monotonic
 from ferrule._protocol.system cimport sched_yield
@@ -56,7 +57,8 @@ cdef int take_breath(double now) except -1:
     return PyErr_CheckSignals()
 
 
-cdef object poll_for(Channel channel, uint64_t tag, Mode mode, Py_buffer* view, double limit):
+cdef object poll_for(Channel channel, uint64_t tag, Mode mode, Py_buffer* view, double limit,
+                     bint task):
     """After `take` has failed: the message, if it comes soon and needs no operation, or None."""
     cdef double start, now
     limit = min(limit, channel.spin, MAX_POLL)
@@ -65,6 +67,8 @@ cdef object poll_for(Channel channel, uint64_t tag, Mode mode, Py_buffer* view, 
     push_all()
     start = now = monotonic()
     while now - start < limit:
+        if task and loop_wanted(now):
+            return None
         let_others_run(now)
         contents = channel.take(tag, mode, view, 0)
         now = monotonic()
@@ -77,7 +81,7 @@ cdef object poll_for(Channel channel, uint64_t tag, Mode mode, Py_buffer* view, 
     return None
 
 
-cdef bint spin_for(Operation operation, double deadline) except -1:
+cdef bint spin_for(Operation operation, double deadline, bint task) except -1:
     """Drives the channel until nothing has moved for its `spin`, or what moves is left to another
     waiter. Returns whether it finished.
     """
@@ -103,12 +107,14 @@ cdef bint spin_for(Operation operation, double deadline) except -1:
         if not polled:
             push_all()
             # A large message is known to be on its way, and sleeping would stall both sides.
-            midway = channel.outbox.moving is not None or channel.reader.transfer is not None
+            midway = channel.midway()
             if channel.spin == 0 or not (midway or worth_trying(&channel.spins)):
                 return False
             polled, idle_since = True, now
         elif now - idle_since > channel.spin * (SPIN_MIDWAY if midway else 1):
             note_outcome(&channel.spins, False)
+            return False
+        if task and loop_wanted(now):
             return False
         let_others_run(now)
 
@@ -132,7 +138,7 @@ cdef list channels_to_drive(list operations):
     return list(channels)
 
 
-cdef list spin_for_any(list operations, list channels, double deadline):
+cdef list spin_for_any(list operations, list channels, double deadline, bint task):
     """Returns the operations that have finished."""
     cdef Channel channel
     cdef double now, idle_since = monotonic(), spin = 0
@@ -153,6 +159,8 @@ cdef list spin_for_any(list operations, list channels, double deadline):
                 return finished
             idle_since = now
             take_breath(now)
+        elif task and loop_wanted(now):
+            return finished_among(operations)
         else:
             let_others_run(now)
 
@@ -166,7 +174,7 @@ cpdef bint wait(Operation operation, double limit) except -1:
     deadline = monotonic() + limit if limit < INFINITY else limit
     if channel is not None:
         channel.latest = <void*>operation
-        if spin_for(operation, deadline):
+        if spin_for(operation, deadline, False):
             return True
     while not operation.finished:
         PyErr_CheckSignals()
@@ -188,7 +196,7 @@ cdef int sleep_on(Channel channel, Operation operation, double deadline) except 
         channel.keepers -= 1
         channel.attend()
     if not operation.finished and channel.moves != moves and channel.favours(operation):
-        spin_for(operation, deadline)
+        spin_for(operation, deadline, False)
     return 0
 
 
@@ -198,7 +206,7 @@ def wait_any(list operations, double limit):
     finished = finished_among(operations)
     while operations and not finished:
         channels = channels_to_drive(operations)
-        finished = spin_for_any(operations, channels, deadline)
+        finished = spin_for_any(operations, channels, deadline, False)
         if not finished:
             PyErr_CheckSignals()
             this_thread().sleep(operations, channels, deadline)

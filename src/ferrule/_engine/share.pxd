@@ -1,0 +1,6 @@
+cpdef unsigned take_ticket() noexcept
+cdef void note_driver(int fd) noexcept
+cdef double share_end() noexcept
+cdef bint share_left() noexcept
+cdef bint others_ready() noexcept
+cdef bint loop_wanted(double now) noexcept
