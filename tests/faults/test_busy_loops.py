@@ -1,10 +1,14 @@
-"""Busy tasks share their event loop, however many they are. These count turns and calls."""
+"""Busy tasks share their event loop, and the service thread its process, however many are busy."""
 
 import asyncio
+import sys
+import threading
+import time
 
 import pytest
 
 import ferrule.aio
+from ferrule._runtime.reactor import get_reactor
 from tests.faults import kit
 from tests.faults.kit import PATIENCE, connect_to
 
@@ -99,3 +103,74 @@ def test_tasks_in_line_for_a_tag_move_up_as_those_ahead_leave(transport, lasting
         outcomes = front.call(main, connection.inner)
     assert [*map(type, outcomes[:3])] == [TimeoutError, asyncio.CancelledError, TimeoutError]
     assert outcomes[3:] == [b"0", b"1", b"2"]
+
+
+def send_to_each_task(my):
+    for tag in range(CROWD, 0, -1):
+        my.connection.send(b"x", tag=tag)
+    time.sleep(0.05)
+
+
+def test_short_receives_beside_a_stalled_send_get_what_has_arrived(transport, peer):
+    async def timeouts(connection):
+        keeper = asyncio.create_task(connection.recv())  # which keeps the steward away
+        await asyncio.sleep(0.02)
+        peer.call(send_to_each_task)
+        peer.stop()
+        connection.isend(bytes(12 * kit.MiB))
+        receives = [connection.recv(tag=1 + tag, timeout=0.3) for tag in range(CROWD)]
+        outcomes = asyncio.gather(*receives, return_exceptions=True)
+        while not outcomes.done():
+            time.sleep(0.05)
+            await asyncio.sleep(0)
+        assert keeper.cancel()
+        return outcomes.result()
+
+    front = kit.front_named("asyncio")
+    connection = connect_to(peer, front, transport)
+    assert front.call(timeouts, connection.inner) == [b"x"] * CROWD
+    connection.abort()
+
+
+def test_sleeping_tasks_whose_messages_came_together_wake_together(transport, lasting_peer):
+    async def turns(connection):
+        outcomes = asyncio.gather(*[connection.recv(tag=1 + tag) for tag in range(CROWD)])
+        await asyncio.sleep(0.02)
+        lasting_peer.call(send_to_each_task)
+        count = 0
+        while not outcomes.done():
+            await asyncio.sleep(0)
+            count += 1
+        return count
+
+    front = kit.front_named("asyncio")
+    with connect_to(lasting_peer, front, transport) as connection:
+        kit.quickest(lambda: front.call(turns, connection.inner), CROWD / 3)
+
+
+def test_fork_gets_its_turn_in_a_flood_beside_a_thread_that_computes(peer):
+    """A fork waits a second for the service thread, which pays for each pause with a switch."""
+
+    def run(my):
+        def compute():
+            while not done.is_set():
+                pass
+
+        pairs = [kit.pair(ferrule, "tcp") for _ in range(150)]
+        time.sleep(0.1)
+        turn, done = get_reactor()._turn, threading.Event()
+        with turn:
+            for client, _ in pairs:
+                for _ in range(2000):
+                    client.send(b"x")
+            sys.setswitchinterval(0.1)
+            threading.Thread(target=compute, daemon=True).start()
+        try:
+            for _ in range(3):
+                time.sleep(0.2)
+                assert turn.acquire(timeout=1)
+                turn.release()
+        finally:
+            done.set()
+
+    peer.call(run)

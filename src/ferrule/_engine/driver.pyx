@@ -5,7 +5,10 @@ cimport cython
 from ferrule._engine.channel cimport Channel
 from ferrule._engine.poller cimport Poller
 from ferrule._engine.share cimport note_driver, take_ticket
+from ferrule._protocol.native cimport monotonic
 from ferrule._protocol.operation cimport Operation, Waiter
+
+cdef double STRETCH = 100e-6
 
 
 cdef int resolve(future) except -1:
@@ -24,9 +27,16 @@ cdef class Driver(Poller):
         self.waits, self.due = {}, []
 
     cdef int serve(self, Channel channel, bint woken) except -1:
-        if not channel.inherited:
-            channel.attend()
-            channel.drive(None, woken)
+        """A turn ends with the first message that it hands over, but more tasks may be waiting."""
+        cdef Py_ssize_t others = self.waits.get(channel, 0) - 1
+        cdef double deadline = monotonic() + STRETCH
+        if channel.inherited:
+            return 0
+        channel.attend()
+        channel.drive(None, woken)
+        while others > 0 and channel.inbox.handed_over and monotonic() < deadline:
+            channel.drive(None, False)
+            others -= 1
         return 0
 
     def dispatch(self):

@@ -23,6 +23,7 @@ from ferrule._protocol.operation import finished
 
 cdef object ZERO = 0
 cdef dict MODES = {"whole": WHOLE, "into": INTO, "parts": PARTS}
+cdef double LONG_WAIT = 1.0
 
 
 cdef inline double seconds(timeout) except -1:
@@ -111,10 +112,12 @@ cdef class Port:
         return operation if operation is not None or share_left() else finished()
 
 
-cdef bint leaves_to_driver(Channel channel, Operation operation) except -1:
+cdef bint leaves_to_driver(Channel channel, Operation operation, double limit) except -1:
     """Whether the task should sleep without taking a turn itself."""
-    if channel.waits_in_line(operation):
+    if limit and channel.waits_in_line(operation):
         return True
+    if limit < LONG_WAIT:  # which might end before the driver reached a message that has arrived
+        return False
     # One turn of another's transfer can take many shares.
     return others_ready() and channel.midway() and not channel.transfers_for(operation)
 
@@ -128,7 +131,7 @@ def hurry(Operation operation, double limit, bint again):
     cdef uint64_t moves
     if operation.finished or channel is None:
         return False
-    if limit and leaves_to_driver(channel, operation):
+    if leaves_to_driver(channel, operation, limit):
         if not others_ready():
             push_all()
         return False

@@ -14,7 +14,7 @@ cdef class Steward(Poller):
     cdef long period  # of the ticker, or 0
     cdef long calm_ticks
     cdef bint sweeping
-    cdef double served_at, busy_since
+    cdef double served_at, busy_since, paused
     cdef dict loops
 
     cdef void set_period(self, long nanoseconds) noexcept

@@ -36,6 +36,7 @@ cdef long TICKS_PER_STEP = 16
 cdef double SWEEP = 0.1
 cdef double STRETCH = 200e-6  # of work without a pause
 cdef double PAUSE = 20e-6
+cdef double MOST_PAUSED = 20e-3  # in a dispatch, which timers and forks wait for
 
 
 @cython.final
@@ -61,6 +62,7 @@ cdef class Steward(Poller):
         forget_buffers()
 
     def dispatch(self):
+        self.paused = 0
         self.serve_all()
 
     cdef int serve(self, Channel channel, bint woken) except -1:
@@ -72,10 +74,12 @@ cdef class Steward(Poller):
             self.busy_since = now
         channel.drive(None, woken)
         self.served_at = monotonic()
-        # A large copy lets go of the GIL by itself.
-        if self.served_at - self.busy_since > STRETCH and not channel.midway():
+        if self.served_at - self.busy_since < STRETCH or self.paused > MOST_PAUSED:
+            return 0
+        if not channel.midway():  # a large copy lets go of the GIL by itself
             with nogil:
                 unistd.usleep(<unsigned>(PAUSE * 1e6))
+            self.paused += monotonic() - self.served_at
         return 0
 
     def admit(self, Channel channel):
