@@ -44,6 +44,8 @@ cdef enum:
     MIN_SPLIT = 64 << 10
     ROUND = 4 << 20
     PAGE = 4096
+    SHARES = 64  # the steps in which a round is divided
+    LEAST_SHARE = 8
 
 # Far longer than one copy takes. It keeps a peer that is frozen, or lying, from hanging us.
 cdef double MAX_CALL_OFF = 2.0
@@ -70,6 +72,7 @@ cdef bint may_be_copying(int pid, uint64_t thread) noexcept nogil:
 cdef class ShmLink(RingLink):
     cdef int pid  # 0 if its memory is out of reach
     cdef bint splits
+    cdef int senders_share
     cdef char* loan
     cdef uint64_t loan_size
     cdef object __weakref__
@@ -78,6 +81,7 @@ cdef class ShmLink(RingLink):
     def __init__(self, int fd, int memory, bint is_server, int pid, bint splits, str slow_path):
         RingLink.__init__(self, fd, memory, is_server)
         self.pid, self.splits, self.slow_path = pid, splits, slow_path
+        self.senders_share = SHARES // 2
         if pid:
             self.min_loan, self.max_loan = MIN_LOAN, 1 << 40
 
@@ -137,7 +141,7 @@ cdef class ShmLink(RingLink):
             return REFUSED
         size = min(size, ROUND)
         if self.splits and size >= MIN_SPLIT and state != TAKEN:
-            self.asked = size // 2 // PAGE * PAGE
+            self.asked = size * self.senders_share // SHARES // PAGE * PAGE
             size -= self.asked
             job.source, job.target = address + size, iovec(into + size, self.asked)
             store_release(&job.state, OPEN)
@@ -150,6 +154,8 @@ cdef class ShmLink(RingLink):
             self.stop_fetch()
         elif self.asked and compare_and_swap(&job.state, OPEN, IDLE):
             self.asked = 0
+        elif self.asked:
+            self.rebalance(load_acquire(&job.state) == DONE)
         if count > 0:
             return count
         if error == EPERM or error == ENOSYS:
@@ -158,6 +164,12 @@ cdef class ShmLink(RingLink):
                 "large messages take two copies; see kernel.yama.ptrace_scope and seccomp"
             )
         return REFUSED
+
+    cdef void rebalance(self, bint sender_was_first) noexcept:
+        """The two should finish together, but the sender starts later and may copy slower."""
+        cdef int share = self.senders_share + (1 if sender_was_first else -1)
+        if LEAST_SHARE <= share <= SHARES - LEAST_SHARE:
+            self.senders_share = share
 
     cdef int stop_fetch(self) except -1:
         cdef Job* job
