@@ -68,7 +68,7 @@ cdef class Sender:
         over the peer's `max_message_size`.
         """
         seconds(timeout)
-        operation = self.channel.send_buffer(data, tag_number(tag))
+        operation = self.channel.send_buffer(data, tag_number(tag), True)
         if operation is not None:
             finish(operation, timeout)
 
@@ -108,7 +108,7 @@ cdef class Port:
     def start_send(self, data, tag, timeout):
         """For a task: None, or an operation to await."""
         seconds(timeout)
-        cdef Operation operation = self.channel.send_buffer(data, tag_number(tag))
+        cdef Operation operation = self.channel.send_buffer(data, tag_number(tag), True)
         return operation if operation is not None or share_left() else finished()
 
 

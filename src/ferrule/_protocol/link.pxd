@@ -33,8 +33,9 @@ cdef class Link:
     # Points at the next received bytes and returns their count, which is 0 if there are none.
     cdef Py_ssize_t peek(self, char** data) except -1
     cdef int consume(self, Py_ssize_t count) except -1
-    # peek, copy and consume in one, which a link may do without the copy.
-    cdef Py_ssize_t read(self, char* into, Py_ssize_t room) except -1
+    # peek, copy and consume in one, which a link may do without the copy. `total` is the size of
+    # the transfer that they belong to, if any.
+    cdef Py_ssize_t read(self, char* into, Py_ssize_t room, Py_ssize_t total) except -1
     # Does the link's own chores on each turn. Returns whether the peer is seen to be busy for us.
     cdef bint work(self) except -1
 
@@ -47,6 +48,11 @@ cdef class Link:
     # Called after `fd` was seen ready, to clear the wake-up. It may have been cleared already.
     cdef int drain(self) except -1
 
+    # How many of the next `size` bytes to lend, of a transfer of `total`; with 0, a chunk of them is
+    # streamed. Either is followed by `note_moved`, unless the link ends or `lend` fails.
+    cdef Py_ssize_t size_to_lend(self, Py_ssize_t size, Py_ssize_t total,
+                                 bint waited_for) except -1
+    cdef void note_moved(self, Py_ssize_t size) noexcept
     # Lets the peer fetch this memory, until reclaim. There is one loan at a time.
     # Returns false if it cannot be lent, and then it is streamed.
     cdef bint lend(self, char* data, Py_ssize_t size, uint64_t* key) except -1

@@ -1,6 +1,9 @@
 """What a link does unless its transport knows better. The interface is described in link.pxd."""
 
-from ferrule._protocol.native cimport copy_from_peer
+from ferrule._protocol.copying cimport copy_from_peer, copy_past_cache
+
+cdef enum:
+    BEYOND_CACHE = 8 << 20  # such a transfer would only push out what is there, and then itself
 
 
 cdef class Link:
@@ -16,12 +19,16 @@ cdef class Link:
     cdef int consume(self, Py_ssize_t count) except -1:
         return 0
 
-    cdef Py_ssize_t read(self, char* into, Py_ssize_t room) except -1:
+    cdef Py_ssize_t read(self, char* into, Py_ssize_t room, Py_ssize_t total) except -1:
         cdef char* data
         cdef Py_ssize_t count = min(self.peek(&data), room)
-        if count:
+        if count == 0:
+            return 0
+        if total >= BEYOND_CACHE:
+            copy_past_cache(into, data, count)
+        else:
             copy_from_peer(into, data, count)
-            self.consume(count)
+        self.consume(count)
         return count
 
     cdef bint work(self) except -1:
@@ -32,6 +39,13 @@ cdef class Link:
 
     cdef int drain(self) except -1:
         return 0
+
+    cdef Py_ssize_t size_to_lend(self, Py_ssize_t size, Py_ssize_t total,
+                                 bint waited_for) except -1:
+        return min(size, self.max_loan)
+
+    cdef void note_moved(self, Py_ssize_t size) noexcept:
+        pass
 
     cdef bint lend(self, char* data, Py_ssize_t size, uint64_t* key) except -1:
         return False

@@ -1,11 +1,7 @@
-/* Atomics, the clock and copies between cores, which Cython has no words for. */
+/* Atomics and the clock, which Cython has no words for. */
 #pragma once
 #include <stdint.h>
-#include <string.h>
 #include <time.h>
-#if defined(__x86_64__)
-#include <emmintrin.h>
-#endif
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__ || __SIZEOF_POINTER__ != 8
 #error "ferrule needs a 64-bit, little-endian machine"
@@ -37,45 +33,6 @@ static inline void cpu_relax(void) {
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
     __asm__ volatile("yield");
-#endif
-}
-
-/* From about here glibc copies with `rep movsb`, which crawls over lines that another core holds. */
-enum { LONG_COPY_BETWEEN_CORES = 2048 };
-
-static inline void copy_from_peer(char *into, const char *data, size_t size) {
-#if defined(__x86_64__)
-    if (size >= LONG_COPY_BETWEEN_CORES)
-        for (; size >= 64; into += 64, data += 64, size -= 64) {
-            const __m128i *line = (const __m128i *)data;
-            __m128i a = _mm_loadu_si128(line), b = _mm_loadu_si128(line + 1);
-            __m128i c = _mm_loadu_si128(line + 2), d = _mm_loadu_si128(line + 3);
-            _mm_storeu_si128((__m128i *)into, a);
-            _mm_storeu_si128((__m128i *)into + 1, b);
-            _mm_storeu_si128((__m128i *)into + 2, c);
-            _mm_storeu_si128((__m128i *)into + 3, d);
-        }
-#endif
-    memcpy(into, data, size);
-}
-
-/* Writes past the cache, so that no line has to be won back from the reader's core. Between cores
- * that share no cache that is several times faster. Call `end_streaming` before publishing. */
-static inline void stream_to_peer(char *into, const char *data, size_t size) {
-#if defined(__x86_64__)
-    size_t head = -(uintptr_t)into % 16;
-    if (size >= head + 16) {
-        memcpy(into, data, head);
-        for (into += head, data += head, size -= head; size >= 16; into += 16, data += 16, size -= 16)
-            _mm_stream_si128((__m128i *)into, _mm_loadu_si128((const __m128i *)data));
-    }
-#endif
-    memcpy(into, data, size);
-}
-
-static inline void end_streaming(void) {
-#if defined(__x86_64__)
-    _mm_sfence();
 #endif
 }
 

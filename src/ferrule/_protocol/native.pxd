@@ -9,8 +9,4 @@ cdef extern from "native.h" nogil:
     void full_fence()
     void prefetch(void* line, bint for_write)
     void cpu_relax()
-    enum: LONG_COPY_BETWEEN_CORES
-    void copy_from_peer(char* into, const char* data, size_t size)
-    void stream_to_peer(char* into, const char* data, size_t size)
-    void end_streaming()
     double monotonic()

@@ -32,6 +32,7 @@ cdef class Outbox:
     cdef bint starved
     cdef Send moving
     cdef Py_ssize_t chunk_left  # of the DATA frame being written
+    cdef Py_ssize_t not_lent  # its size, if the link chose to stream it
     cdef Py_ssize_t before_chunk  # the spool's bytes that precede it
     cdef Py_ssize_t loan_size
     cdef int refusals

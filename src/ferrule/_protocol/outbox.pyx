@@ -277,17 +277,20 @@ cdef class Outbox:
         cdef Py_ssize_t size
         cdef uint64_t arguments[2]
         cdef char* data
+        cdef bint could_lend
         if send.remaining == 0:
             return self.commit(0)
         size = send.segment(&data)
-        if 0 < least <= size:
-            size = min(size, self.link.max_loan)
+        could_lend = 0 < least <= size
+        size = self.link.size_to_lend(size, send.size, send.waited_for) if could_lend else 0
+        if size:
             if self.link.lend(data, size, &arguments[1]):
                 self.loan_size = size
                 arguments[0] = <uint64_t>data
                 return self.spool.frame(LOAN, size, arguments, 2)
             send.streams = True
         self.chunk_left = send.run_length(CHUNK, least)
+        self.not_lent = self.chunk_left if could_lend and not size else 0
         self.spool.header(DATA, self.chunk_left, 0)
         self.before_chunk = self.spool.size
         return 0
@@ -327,6 +330,8 @@ cdef class Outbox:
         self.spool.drop(spooled)
         self.before_chunk -= spooled
         self.chunk_left -= body
+        if body and self.not_lent and not self.chunk_left:
+            self.link.note_moved(self.not_lent)
         if body and send is not None:
             send.advance(body)
             if send.remaining == 0:
@@ -356,6 +361,7 @@ cdef class Outbox:
             raise ProtocolError(f"it claims to have fetched {fetched} of {lent} bytes")
         self.loan_size = 0
         self.link.reclaim()
+        self.link.note_moved(fetched)
         if self.moving is None:
             return 0
         self.moving.advance(fetched)

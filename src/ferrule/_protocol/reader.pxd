@@ -21,6 +21,7 @@ cdef class Reader:
     cdef Py_ssize_t frame_filled
     cdef Message small  # whose body is arriving
     cdef Landing transfer  # between its opening frame and its COMMIT
+    cdef Py_ssize_t transfer_size
     cdef Py_ssize_t body_left
     cdef Py_ssize_t loan_size
     cdef Py_ssize_t loan_fetched

@@ -5,9 +5,9 @@ from cpython.bytearray cimport PyByteArray_AS_STRING
 from libc.string cimport memcpy
 
 from ferrule._protocol cimport frames
+from ferrule._protocol.copying cimport copy_from_peer
 from ferrule._protocol.frames cimport HEADER_SIZE, MAX_SMALL, Header, cost_of, table_size
 from ferrule._protocol.link cimport REFUSED
-from ferrule._protocol.native cimport copy_from_peer
 from ferrule._protocol.receiving cimport INTO
 from ferrule._protocol.storage cimport new_bytearray
 
@@ -113,7 +113,8 @@ cdef class Reader:
         cdef Landing landing = self.transfer if small is None else <Landing>small
         cdef char* into = bin
         cdef Py_ssize_t room = MAX_SMALL if landing.discards else landing.window(&into)
-        cdef Py_ssize_t count = self.link.read(into, min(room, self.body_left))
+        cdef Py_ssize_t total = self.transfer_size if small is None else 0
+        cdef Py_ssize_t count = self.link.read(into, min(room, self.body_left), total)
         self.body_left -= count
         landing.advance(count)
         if small is not None and not self.body_left:
@@ -190,6 +191,7 @@ cdef class Reader:
                 self.transfer = self.inbox.on_start(word, self.frame.arguments[0] != 0)
             else:
                 self.transfer = self.access.on_transfer(&self.frame)
+            self.transfer_size = self.transfer.remaining
         elif kind == frames.WITHDRAW and word in self.inbox.offers:
             self.inbox.drop(self.inbox.offers.pop(word))
         elif transfer is None:

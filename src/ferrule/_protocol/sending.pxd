@@ -21,6 +21,7 @@ cdef class Send(Operation):
     cdef Stage stage
     cdef bint is_message  # or else a put, or the reply to a get
     cdef bint wanted
+    cdef bint waited_for  # its caller stays at hand until it has gone
     cdef bint streams  # lending it has failed
     cdef Send next
 

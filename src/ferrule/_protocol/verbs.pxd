@@ -7,7 +7,7 @@ from ferrule._protocol.session cimport Session
 
 
 cdef class Verbs(Session):
-    cdef Operation send_buffer(self, data, uint64_t tag)
+    cdef Operation send_buffer(self, data, uint64_t tag, bint waited_for)
     cdef Operation start_send(self, Send send, uint64_t tag)
     cdef int check_size(self, Py_ssize_t size) except -1
     cdef object take(self, uint64_t tag, Mode mode, Py_buffer* view, double patience)

@@ -28,7 +28,7 @@ cdef class Verbs(Session):
             )
         return 0
 
-    cdef Operation send_buffer(self, data, uint64_t tag):
+    cdef Operation send_buffer(self, data, uint64_t tag, bint waited_for):
         """Returns None if the message has left already."""
         cdef Py_buffer view
         cdef Py_ssize_t left
@@ -54,6 +54,7 @@ cdef class Verbs(Session):
             finally:
                 self.leave()
             send.take_over(&view)
+            send.waited_for = waited_for
         finally:
             PyBuffer_Release(&view)
         return self.start_send(send, tag)
@@ -76,16 +77,17 @@ cdef class Verbs(Session):
         return send
 
     def isend(self, data, tag):
-        return self.send_buffer(data, check_tag(tag)) or finished()
+        return self.send_buffer(data, check_tag(tag), False) or finished()
 
     def isend_parts(self, buffers, tag):
         cdef uint64_t number = check_tag(tag)
         cdef Send send = Send.__new__(Send)
         send.take_parts(buffers)
+        send.waited_for = True  # callers have no form of it that returns at once
         return self.start_send(send, number)
 
     def isend_reserved(self, data, number):
-        return self.send_buffer(data, RESERVED | check_tag(number)) or finished()
+        return self.send_buffer(data, RESERVED | check_tag(number), False) or finished()
 
     def cancel_send(self, Send send):
         self.enter()

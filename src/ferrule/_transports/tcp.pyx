@@ -4,7 +4,7 @@ cimport cython
 from libc.errno cimport errno
 from libc.stdint cimport uint8_t, uint32_t
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy, memset, strerror
+from libc.string cimport memcpy, memset, strerror, strncmp
 from posix cimport unistd
 from posix.ioctl cimport ioctl
 from posix.uio cimport iovec, readv
@@ -23,17 +23,18 @@ cdef extern from "<sys/socket.h>" nogil:
         size_t msg_iovlen
     Py_ssize_t sendmsg(int fd, msghdr* message, int flags)
     int getsockopt(int fd, int level, int name, void* value, unsigned* size)
-    int setsockopt(int fd, int level, int name, void* value, unsigned size)
+    int setsockopt(int fd, int level, int name, const void* value, unsigned size)
     enum:
-        SOL_SOCKET, SO_KEEPALIVE, SO_RCVLOWAT
+        SOL_SOCKET, SO_KEEPALIVE
 
 cdef extern from "<linux/tcp.h>" nogil:
     struct tcp_info:
         uint8_t tcpi_retransmits
         uint8_t tcpi_probes
         uint32_t tcpi_segs_in
+        uint32_t tcpi_min_rtt
     enum:
-        TCP_INFO, TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_KEEPCNT
+        TCP_CONGESTION, TCP_INFO, TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_KEEPCNT
 
 cdef extern from "<linux/sockios.h>" nogil:
     enum:
@@ -46,7 +47,7 @@ cdef enum:
     DIRECT_READ = 4096
     AFTER_BODY = 256  # read along with a body: its COMMIT, and the frames that open the next
     LONG_CALL = 64 << 10  # worth releasing the GIL for
-    MAX_BATCH = 512 << 10
+    SHORT_PATH = 10  # microseconds there and back, as within a host or between its containers
     MAX_GATHERED = 20 << 10
     BURST = 4  # writes that go at once before gathering starts
 
@@ -58,9 +59,9 @@ cdef class TcpLink(Link):
     cdef char* stage
     cdef Py_ssize_t stage_start
     cdef Py_ssize_t staged
-    cdef int batch  # the bytes of a body that the socket waits for before it is readable, or 0
     cdef bint stage_used  # since the last check
     cdef Gather gather
+    cdef bint pacing_settled
     cdef int burst
     cdef double last_write
     cdef int write_error
@@ -109,6 +110,8 @@ cdef class TcpLink(Link):
             with nogil:
                 sent = sendmsg(self.fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
                 error = errno
+            if sent > LONG_CALL and not self.pacing_settled:
+                self.pacing_settled = avoid_needless_pacing(self.fd)
         else:
             sent = sendmsg(self.fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
             error = errno
@@ -134,7 +137,6 @@ cdef class TcpLink(Link):
         if self.staged == 0 and self.ended is None:
             self.work()
             self.need_stage()
-            self.expect(0)
             self.stage_start = 0
             count = recv(self.fd, self.stage, STAGE, MSG_DONTWAIT)
             self.staged = self.received(count, errno)
@@ -146,14 +148,14 @@ cdef class TcpLink(Link):
         self.staged -= count
         return 0
 
-    cdef Py_ssize_t read(self, char* into, Py_ssize_t room) except -1:
+    cdef Py_ssize_t read(self, char* into, Py_ssize_t room, Py_ssize_t total) except -1:
         cdef iovec pieces[2]
         cdef Py_ssize_t count
         cdef int error
         if self.staged or room < DIRECT_READ or self.ended is not None:
-            return Link.read(self, into, room)
+            return Link.read(self, into, room, total)
         # Polling by reading would hold the socket's lock against the packets of a long body.
-        if self.batch and self.lost is None and not is_ready(self.fd, POLLIN):
+        if room > LONG_CALL and self.lost is None and not is_ready(self.fd, POLLIN):
             return 0
         self.need_stage()
         pieces[0] = iovec(into, room)
@@ -166,18 +168,8 @@ cdef class TcpLink(Link):
             count = readv(self.fd, pieces, 2)
             error = errno
         count = self.received(count, error)
-        self.expect(room - count)
         self.stage_start, self.staged = 0, max(0, count - room)
         return min(count, room)
-
-    cdef inline void expect(self, Py_ssize_t due) noexcept:
-        """Reading a long body packet by packet slows its sender. A sender always finishes a
-        frame, so what is `due` is sure to come.
-        """
-        cdef int batch = min(due // 2, MAX_BATCH) if due > LONG_CALL else 0
-        if batch != self.batch:
-            self.batch = batch
-            set_option(self.fd, SOL_SOCKET, SO_RCVLOWAT, max(batch, 1))
 
     cdef Py_ssize_t received(self, Py_ssize_t count, int error) except -1:
         if count > 0:
@@ -206,8 +198,6 @@ cdef class TcpLink(Link):
         TCP_USER_TIMEOUT would do that, but it also ends a live peer that is not reading.
         """
         cdef tcp_info info
-        cdef unsigned size = sizeof(info)
-        self.expect(0)  # in case a kernel keeps quiet about a window that closed short of a batch
         if not self.stage_used and not self.staged:  # an idle link holds no buffers
             free(self.stage)
             self.stage = NULL
@@ -218,8 +208,7 @@ cdef class TcpLink(Link):
         if self.delivered():
             self.in_flight, self.last_heard = False, 0
             return 0
-        memset(&info, 0, size)
-        getsockopt(self.fd, IPPROTO_TCP, TCP_INFO, &info, &size)
+        info = read_info(self.fd)
         if info.tcpi_segs_in != self.segments_seen or not self.last_heard:
             self.segments_seen, self.last_heard = info.tcpi_segs_in, now
         elif now - self.last_heard >= self.peer_timeout:
@@ -240,6 +229,29 @@ cdef class TcpLink(Link):
     cpdef disown(self):
         unistd.close(self.fd)
         self.fd = -1
+
+
+cdef tcp_info read_info(int fd) noexcept:
+    cdef tcp_info info
+    cdef unsigned size = sizeof(info)
+    memset(&info, 0, size)
+    getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size)
+    return info
+
+
+cdef bint avoid_needless_pacing(int fd) noexcept:
+    """BBR spaces packets out with timers, to spare the queues on their path. Within a host there
+    are none, and the timers cost a fifth of the speed. Returns whether that is settled for good:
+    the first round trips are too slow to tell a short path by.
+    """
+    cdef char name[16]
+    cdef unsigned size = sizeof(name)
+    if getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, &size) or strncmp(name, "bbr", 3):
+        return True
+    if read_info(fd).tcpi_min_rtt > SHORT_PATH:
+        return False
+    setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, <const char*>"reno", 4)  # which anyone may choose
+    return True
 
 
 cdef void set_option(int fd, int level, int name, double value) noexcept:

@@ -38,8 +38,12 @@ cdef struct Side:
     char bulk[BULK]
 
 
-cdef inline void wake(Side* peer, int fd, uint64_t reason) noexcept nogil:
-    """The fence pairs with the sleeper's: it sees our work, or we see that it sleeps."""
+cdef inline bint wake(Side* peer, int fd, uint64_t reason) noexcept nogil:
+    """Returns whether it slept. The fence pairs with the sleeper's: it sees our work, or we see
+    that it sleeps.
+    """
     full_fence()
     if load_acquire(&peer.asleep) & reason and exchange(&peer.asleep, 0):
         send(fd, "!", 1, MSG_DONTWAIT | MSG_NOSIGNAL)
+        return True
+    return False

@@ -7,6 +7,7 @@ sender's system call reads its target from shared memory, where the receiver can
 
 cimport cython
 from libc.errno cimport ENOSYS, EPERM, errno
+from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
 from libc.stdio cimport snprintf
 from libc.string cimport strerror, strrchr
@@ -20,6 +21,7 @@ from ferrule._protocol.native cimport (
 )
 from ferrule._protocol.system cimport POLLRDHUP, is_ready
 from ferrule._transports.shm.layout cimport FOR_INPUT, Job, wake
+from ferrule._transports.shm.race cimport LEND, STREAM, Race
 from ferrule._transports.shm.ring cimport RingLink
 
 
@@ -75,6 +77,9 @@ cdef class ShmLink(RingLink):
     cdef int senders_share
     cdef char* loan
     cdef uint64_t loan_size
+    cdef dict races  # by the order of magnitude of a transfer
+    cdef Race race  # which the piece under way is timed for, if any
+    cdef double started
     cdef object __weakref__
     cdef Py_ssize_t asked  # the bytes of our job, which come next
 
@@ -82,8 +87,35 @@ cdef class ShmLink(RingLink):
         RingLink.__init__(self, fd, memory, is_server)
         self.pid, self.splits, self.slow_path = pid, splits, slow_path
         self.senders_share = SHARES // 2
+        self.races = {}
         if pid:
             self.min_loan, self.max_loan = MIN_LOAN, 1 << 40
+
+    cdef Py_ssize_t size_to_lend(self, Py_ssize_t size, Py_ssize_t total,
+                                 bint waited_for) except -1:
+        """Streaming needs both sides at hand throughout, whereas a loan can wait for either."""
+        self.race = None
+        if not waited_for or load_acquire(&self.theirs.asleep):
+            return size
+        self.race = self.race_for(total)
+        self.woke_reader, self.started = False, monotonic()
+        if self.race.running == STREAM:
+            return 0
+        return size if self.race.leader == LEND else min(size, ROUND)
+
+    cdef Race race_for(self, Py_ssize_t total):
+        cdef int order = (total >= 512 << 10) + (total >= 2 << 20) + (total >= 8 << 20)
+        if order not in self.races:
+            self.races[order] = Race.__new__(Race)
+        return self.races[order]
+
+    cdef void note_moved(self, Py_ssize_t size) noexcept:
+        if self.race is None or size == 0:
+            return
+        if self.race.running == STREAM and self.woke_reader:
+            self.race.record(size, INFINITY)
+        else:
+            self.race.record(size, monotonic() - self.started)
 
     cdef bint lend(self, char* data, Py_ssize_t size, uint64_t* key) except -1:
         self.loan, self.loan_size, key[0] = data, size, 0

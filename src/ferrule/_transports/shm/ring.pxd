@@ -9,6 +9,7 @@ cdef class RingLink(Link):
     cdef Side* ours
     cdef Side* theirs
     cdef bint hung_up
+    cdef bint woke_reader  # set by a write that had to
 
     cdef uint64_t slots_written, slots_free_until
     cdef uint64_t bulk_written, bulk_free_until

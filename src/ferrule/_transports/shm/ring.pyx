@@ -7,7 +7,6 @@ one transfer between cores. Larger payloads lie, in the same order, in a second 
 from cpython.exc cimport PyErr_SetFromErrno
 from libc.errno cimport errno
 from libc.stdint cimport uint32_t
-from libc.string cimport memcpy
 from posix cimport unistd
 from posix.mman cimport (
     MADV_DONTFORK, MADV_REMOVE, MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap,
@@ -15,10 +14,8 @@ from posix.mman cimport (
 )
 from posix.uio cimport iovec
 
-from ferrule._protocol.native cimport (
-    LONG_COPY_BETWEEN_CORES, end_streaming, full_fence, load_acquire, prefetch, store_release,
-    stream_to_peer,
-)
+from ferrule._protocol.copying cimport copy_to_peer, seems_to_overlap
+from ferrule._protocol.native cimport full_fence, load_acquire, prefetch, store_release
 from ferrule._protocol.system cimport MSG_DONTWAIT, POLLIN, is_passing, recv
 from ferrule._transports.shm.layout cimport BULK, FOR_INPUT, FOR_ROOM, INLINE, SLOTS, Slot, wake
 
@@ -78,6 +75,10 @@ cdef class RingLink(Link):
             total += pieces[index].iov_len
         while written < total and written < BULK and not self.hung_up:
             size = min(total - written, MAX_RECORD)
+            if offset and <Py_ssize_t>pieces.iov_len - offset > MAX_RECORD and seems_to_overlap(
+                self.ours.bulk + self.bulk_written % BULK, <char*>pieces.iov_base + offset
+            ):
+                size = LINE  # goes in its slot, which shifts all that follows against the ring
             if (
                 self.slots_written == self.slots_free_until
                 or self.bulk_written + size > self.bulk_free_until
@@ -96,19 +97,14 @@ cdef class RingLink(Link):
                     pieces, offset = pieces + 1, 0
                     continue
                 step = min(<Py_ssize_t>pieces.iov_len - offset, size - filled)
-                if size >= LONG_COPY_BETWEEN_CORES:
-                    stream_to_peer(into + filled, <char*>pieces.iov_base + offset, step)
-                else:
-                    memcpy(into + filled, <char*>pieces.iov_base + offset, step)
+                copy_to_peer(into + filled, <char*>pieces.iov_base + offset, step)
                 filled += step
                 offset += step
-            if size >= LONG_COPY_BETWEEN_CORES:
-                end_streaming()
             self.slots_written += 1
             store_release(&slot.stamp, <uint32_t>self.slots_written | <uint64_t>size << 32)
             written += size
         if written:
-            wake(self.theirs, self.fd, FOR_INPUT)
+            self.woke_reader |= wake(self.theirs, self.fd, FOR_INPUT)
             if self.slots_written + LOOK_AHEAD < self.slots_free_until:
                 # The fence would otherwise wait for these lines on a later write.
                 prefetch_slot(&self.ours.slots[(self.slots_written + LOOK_AHEAD) % SLOTS], True)
