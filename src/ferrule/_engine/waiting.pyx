@@ -19,6 +19,8 @@ cdef double MAX_POLL = 100e-6  # without an operation, and so without a look at 
 cdef double IDLE_YIELD = 1.5e-6  # a yield that takes longer has run something else
 cdef double YIELD_INTERVAL = 5e-6
 cdef double BREATH_INTERVAL = 2e-3
+cdef double TIME_SLICE = 1e-3  # a yield that takes longer has run something that never yields
+cdef int CROWDED_FOR = 4  # times that yield
 
 cdef double next_yield = 0, next_breath = 0
 
@@ -37,14 +39,24 @@ cpdef double check_timeout(timeout) except -1:
     return seconds
 
 
-cdef void let_others_run(double now) noexcept:
-    """Between polls. While nobody else wants the core, that is worth asking only now and then."""
+cdef inline void let_others_run(double now) noexcept:
+    """Between polls."""
+    if now >= next_yield:
+        yield_core(now)
+
+
+cdef void yield_core(double now) noexcept:
+    """While nobody else wants the core, that is worth asking only now and then. Beside something
+    that computes, each message would wait out a time slice, so then polls keep the core.
+    """
     global next_yield
     cdef double after
-    if now >= next_yield:
-        with nogil:
-            sched_yield()
-        after = monotonic()
+    with nogil:
+        sched_yield()
+    after = monotonic()
+    if after - now > TIME_SLICE:
+        next_yield = after + CROWDED_FOR * (after - now)
+    elif after >= next_yield:
         next_yield = after + YIELD_INTERVAL if after - now < IDLE_YIELD else 0
 
 
@@ -53,7 +65,7 @@ cdef int take_breath(double now) except -1:
     global next_breath
     if now >= next_breath:
         next_breath = now + BREATH_INTERVAL
-        let_others_run(now)
+        yield_core(now)
     return PyErr_CheckSignals()
 
 
