@@ -168,7 +168,7 @@ def test_fork_gets_its_turn_in_a_flood_beside_a_thread_that_computes(peer):
         try:
             for _ in range(3):
                 time.sleep(0.2)
-                assert turn.acquire(timeout=1)
+                assert get_reactor()._claim_turn()
                 turn.release()
         finally:
             done.set()

@@ -9,7 +9,7 @@ import time
 import pytest
 
 import ferrule
-from ferrule._runtime.reactor import Reactor
+from ferrule._runtime.reactor import Reactor, get_reactor
 from tests.faults import kit
 from tests.faults.kit import PATIENCE, MiB, background, connect_to, error_of, payload
 from tests.faults.puppet import Puppet
@@ -51,6 +51,31 @@ def test_child_cannot_use_or_harm_what_it_inherits(front_name, transport, peer):
         assert connection.recv(timeout=PATIENCE) == b"from the parent"
         connection.send(b"answer")
         assert peer.result() == ([0, 0, 0], b"answer")
+
+
+def test_fork_comes_between_two_steps_of_a_service_thread_that_never_rests(peer):
+    def forks_within_a_step(my):
+        def step():
+            my.within = True
+            time.sleep(0.2)
+            my.within = False
+            if not my.done:
+                get_reactor().call_soon(step)
+
+        my.within = my.done = False
+        get_reactor().call_soon(step)
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
+        os.nice(19)  # so that this thread is slow to take a lock that it is woken for
+        statuses = []
+        for _ in range(3):
+            kit.eventually(lambda: my.within)
+            if not (pid := os.fork()):
+                os._exit(my.within)
+            statuses.append(os.waitpid(pid, 0)[1])
+        my.done = True
+        return statuses
+
+    assert peer.call(forks_within_a_step) == [0, 0, 0]
 
 
 def test_forking_in_the_middle_of_traffic_harms_none_of_it(transport, peer):

@@ -76,6 +76,7 @@ class Reactor:
         self._prune_at = 64
         self._watched: dict[int, Callable[[], object]] = {}
         self._turn = threading.RLock()  # held by a fork, so that the child sees no half-done step
+        self._right_of_way = threading.RLock()  # or a busy service thread would win every turn
         self._epoll = select.epoll()
         self._calls = Calls(self._epoll.fileno())
         # Takes no lock, so finalizers may use it. Does nothing in a forked child.
@@ -145,8 +146,15 @@ class Reactor:
             while timers and not timers[0].call:
                 heapq.heappop(timers)
             ready = self._calls.sleep(timers[0].when - time.monotonic() if timers else math.inf)
+            with self._right_of_way:
+                pass
             with self._turn:
                 self._take_turn(ready)
+
+    def _claim_turn(self) -> bool:
+        """With a limit, since the service thread may need a lock that a fork handler holds."""
+        with self._right_of_way:
+            return self._turn.acquire(timeout=1)
 
     def _take_turn(self, ready: list[int]) -> None:
         for fd in ready:
@@ -246,8 +254,7 @@ def _start_last_thread(target: Callable[[], None]) -> None:
 def _before_fork() -> None:
     global _forks_begun
     _forks_begun += 1
-    # With a limit, since the service thread may need a lock that another fork handler holds.
-    _forking.held = _current if _current and _current._turn.acquire(timeout=1) else None
+    _forking.held = _current if _current and _current._claim_turn() else None
 
 
 def _after_fork_in_parent() -> None:
