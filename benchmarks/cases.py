@@ -1,6 +1,7 @@
 """Measures speed outside the ideal case. Each cell is the median [range] of the rounds."""
 
 import argparse
+import itertools
 import multiprocessing
 import os
 import statistics
@@ -80,19 +81,24 @@ def medians(results, kind):
     return {size: statistics.median(r[key] for r in results) for size, key in keys.items()}
 
 
+def cliffs(results, kind):
+    """Each size is set against the one before it in the same round, since the machine drifts."""
+    sizes = list(medians(results, kind))
+    for smaller, size in itertools.pairwise(sizes):
+        ratio = statistics.median(r[f"{kind} {size}"] / r[f"{kind} {smaller}"] for r in results)
+        if ratio < 0.75:
+            yield f"{size} B ({ratio - 1:.0%})"
+
+
 def report_sizes(rounds, chart):
     columns = {}
     for label, results in rounds.items():
         for kind in ("into", "recv"):
-            if speeds := medians(results, kind):
+            if medians(results, kind):
                 name = label + (" recv" if kind == "recv" else "")
                 columns[name] = results, kind
-                drops = [
-                    f"{size} B ({speed / speeds[size // 2] - 1:.0%})"
-                    for size, speed in speeds.items()
-                    if speed < 0.75 * speeds.get(size // 2, 0)
-                ]
-                print(f"{name}: falls by over a quarter at {', '.join(drops) or 'no size'}")
+                drops = ", ".join(cliffs(results, kind))
+                print(f"{name}: falls by over a quarter at {drops or 'no size'}")
     table = {
         str(size): [
             {

@@ -1,0 +1,12 @@
+from enum import IntEnum
+
+class Way(IntEnum):
+    LEND = 0
+    STREAM = 1
+
+class Race:
+    @property
+    def leader(self) -> Way: ...
+    @property
+    def running(self) -> Way: ...
+    def record(self, size: int, seconds: float) -> None: ...
