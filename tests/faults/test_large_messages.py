@@ -52,7 +52,7 @@ def test_the_ring_takes_a_buffer_at_any_place_in_its_page(peer, size):
         send_shifted(peer, connection, size, range(0, PAGE, 7))
 
 
-@pytest.mark.parametrize(("size", "count"), [(300 * KiB + 1, 200), (9 * MiB + 5, 20)])
+@pytest.mark.parametrize(("size", "count"), [(300 * KiB + 1, 200), (13 * MiB + 5, 12)])
 def test_a_run_of_large_messages_tries_the_ring_too(peer, size, count):
     with connect_to(peer, ferrule, "shm", spin=5.0) as connection:
         before = kit.status("RssShmem")

@@ -12,6 +12,7 @@ from posix.uio cimport iovec
 cdef enum:
     REFUSED = -2  # from fetch: this cannot be copied, so the peer has to stream it
     MAX_ACCESSES = 16
+    BEYOND_CACHE = 12 << 20  # a transfer whose source and copy would fill a shared cache
 
 
 cdef class Link:
@@ -48,8 +49,8 @@ cdef class Link:
     # Called after `fd` was seen ready, to clear the wake-up. It may have been cleared already.
     cdef int drain(self) except -1
 
-    # How many of the next `size` bytes to lend, of a transfer of `total`; with 0, a chunk of them is
-    # streamed. Either is followed by `note_moved`, unless the link ends or `lend` fails.
+    # How many of the next `size` bytes to lend, of a transfer of `total`; with 0, a chunk of them
+    # is streamed. Either is followed by `note_moved`, unless the link ends or `lend` fails.
     cdef Py_ssize_t size_to_lend(self, Py_ssize_t size, Py_ssize_t total,
                                  bint waited_for) except -1
     cdef void note_moved(self, Py_ssize_t size) noexcept

@@ -2,9 +2,6 @@
 
 from ferrule._protocol.copying cimport copy_from_peer, copy_past_cache
 
-cdef enum:
-    BEYOND_CACHE = 8 << 20  # such a transfer would only push out what is there, and then itself
-
 
 cdef class Link:
     def __cinit__(self):

@@ -15,7 +15,7 @@ from posix cimport unistd
 from posix.fcntl cimport O_CLOEXEC, O_RDONLY, open
 from posix.uio cimport iovec
 
-from ferrule._protocol.link cimport REFUSED
+from ferrule._protocol.link cimport BEYOND_CACHE, REFUSED
 from ferrule._protocol.native cimport (
     compare_and_swap, full_fence, load_acquire, monotonic, store_release,
 )
@@ -104,7 +104,7 @@ cdef class ShmLink(RingLink):
         return size if self.race.leader == LEND else min(size, ROUND)
 
     cdef Race race_for(self, Py_ssize_t total):
-        cdef int order = (total >= 512 << 10) + (total >= 2 << 20) + (total >= 8 << 20)
+        cdef int order = (total >= 512 << 10) + (total >= 3 << 20) + (total >= BEYOND_CACHE)
         if order not in self.races:
             self.races[order] = Race.__new__(Race)
         return self.races[order]
