@@ -59,6 +59,7 @@ CASES = {
     },
     "one-core": beside(OURS + SOCKETS, partial(run, seconds=0.3, case="crowded", placement="one")),
     "eight-processes": beside(OURS + SOCKETS, four_pairs),
+    "computing": beside(OURS + SOCKETS, partial(run, seconds=0.5, case="computing")),
     "paced": beside(OURS + SOCKETS, partial(run, seconds=0.4, case="paced")),
     "timer": varied(tasks.timer_delay, [1, 64], [1, 16 << 20], [50, 64], [8, 1 << 20]),
     "callers": varied(tasks.callers, [2, 1], [50, 1], transports=WITH_STREAMS)

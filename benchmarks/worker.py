@@ -8,6 +8,7 @@ window is compared in full. The kernel's TCP counters confirm the transport.
 import json
 import os
 import statistics
+import subprocess
 import sys
 import time
 import traceback
@@ -38,8 +39,13 @@ def window_for(size):
     return max(1, min(2048, (8 << 20) // size))
 
 
-def measure(peer, size, window, seconds, *, ping=False, allocate=page_aligned, new=False):
+def measure(peer, size, window, seconds, **how):
     """Returns the median seconds per message, and the payload bytes that were moved."""
+    samples, moved = time_windows(peer, size, window, seconds, **how)
+    return statistics.median(samples), moved
+
+
+def time_windows(peer, size, window, seconds, *, ping=False, allocate=page_aligned, new=False):
     data, landing = allocate(window, size), allocate(window, size)
     data[:] = np.arange(size // 8) * 2654435761 + np.arange(window)[:, None]
     outs, ins = ([row.data.cast("B") for row in rows] for rows in (data, landing))
@@ -80,7 +86,7 @@ def measure(peer, size, window, seconds, *, ping=False, allocate=page_aligned, n
                 samples.append((time.perf_counter() - start) / window)
         windows += 1
     warm = samples[len(samples) // 5 + 1 :] or [1.0]
-    return statistics.median(warm), windows * window * size
+    return warm, windows * window * size
 
 
 def standard(peer, seconds):
@@ -122,6 +128,19 @@ def crowded(peer, seconds):
     return {"mean_latency_us": (time.perf_counter() - start) / (moved / 8) / 2 * 1e6}
 
 
+def computing(peer, seconds):
+    """Means again, while another process computes on the core of each rank."""
+    with subprocess.Popen([sys.executable, "-c", "for _ in range(10**9): pass"]) as rival:
+        try:
+            result = crowded(peer, seconds)
+            for label, size in {"256KiB": 256 << 10, "16MiB": 16 << 20}.items():
+                samples, _ = time_windows(peer, size, window_for(size), seconds)
+                result[f"{label}_GB_per_s"] = size / statistics.mean(samples) / 1e9
+            return result
+        finally:
+            rival.kill()
+
+
 def paced(peer, seconds):
     """A request each millisecond. The server's CPU use is sent back with the last reply."""
     message, trips = memoryview(bytearray(8)), []
@@ -155,7 +174,7 @@ def main(case, placement, name, transport, seconds, folder, rank):
     if transport == "tcp":  # UCX's default scheme is several times slower over TCP
         os.environ.update(UCX_TLS="tcp,self", UCX_RNDV_SCHEME="put_zcopy")
     peer = PEERS[name](transport, int(rank), Path(folder))
-    cases = {function.__name__: function for function in (standard, sweep, crowded, paced)}
+    cases = {each.__name__: each for each in (standard, sweep, crowded, computing, paced)}
     peer.swap("result", json.dumps(cases[case](peer, float(seconds))).encode())
     os._exit(0)  # teardown is not measured, and some peers hang in it
 

@@ -8,21 +8,14 @@ from libc.stdint cimport uint64_t
 from ferrule._engine.channel cimport note_outcome, worth_trying
 from ferrule._engine.share cimport loop_wanted
 from ferrule._engine.sleeper cimport this_thread
+from ferrule._engine.yielding cimport let_others_run, take_breath
 from ferrule._protocol.native cimport monotonic
-from ferrule._protocol.system cimport sched_yield
 from ferrule._transports.gather cimport push_all
 
 cdef Py_ssize_t FEW = 8
 cdef int SPIN_MIDWAY = 4
 cdef int LOST_THE_CORE = 20  # times `spin`; polling that took so long was no better than sleeping
 cdef double MAX_POLL = 100e-6  # without an operation, and so without a look at signals
-cdef double IDLE_YIELD = 1.5e-6  # a yield that takes longer has run something else
-cdef double YIELD_INTERVAL = 5e-6
-cdef double BREATH_INTERVAL = 2e-3
-cdef double TIME_SLICE = 1e-3  # a yield that takes longer has run something that never yields
-cdef int CROWDED_FOR = 4  # times that yield
-
-cdef double next_yield = 0, next_breath = 0
 
 
 cpdef double check_timeout(timeout) except -1:
@@ -37,36 +30,6 @@ cpdef double check_timeout(timeout) except -1:
     if not seconds >= 0:
         raise ValueError(f"timeout must be 0 or more seconds, not {timeout}")
     return seconds
-
-
-cdef inline void let_others_run(double now) noexcept:
-    """Between polls."""
-    if now >= next_yield:
-        yield_core(now)
-
-
-cdef void yield_core(double now) noexcept:
-    """While nobody else wants the core, that is worth asking only now and then. Beside something
-    that computes, each message would wait out a time slice, so then polls keep the core.
-    """
-    global next_yield
-    cdef double after
-    with nogil:
-        sched_yield()
-    after = monotonic()
-    if after - now > TIME_SLICE:
-        next_yield = after + CROWDED_FOR * (after - now)
-    elif after >= next_yield:
-        next_yield = after + YIELD_INTERVAL if after - now < IDLE_YIELD else 0
-
-
-cdef int take_breath(double now) except -1:
-    """While things move, since other threads need the GIL too."""
-    global next_breath
-    if now >= next_breath:
-        next_breath = now + BREATH_INTERVAL
-        yield_core(now)
-    return PyErr_CheckSignals()
 
 
 cdef object poll_for(Channel channel, uint64_t tag, Mode mode, Py_buffer* view, double limit,
