@@ -1,7 +1,8 @@
 """How a thread that polls shares its core and the GIL.
 
 Yielding is cheap beside a peer that yields too. Beside something that computes, each message would
-wait out a time slice. So after a long yield the core counts as crowded, and polls keep it.
+wait out a time slice. So while long yields come thick and fast the core counts as crowded, and polls
+keep it.
 """
 
 from cpython.exc cimport PyErr_CheckSignals
@@ -13,10 +14,12 @@ from ferrule._protocol.system cimport sched_yield
 cdef double IDLE_YIELD = 1.5e-6  # a yield that takes longer has run something else
 cdef double YIELD_INTERVAL = 5e-6
 cdef double TIME_SLICE = 1e-3
+cdef int FEW = 16
 cdef double CROWDED_FOR = 10e-3
 cdef double BREATH_INTERVAL = 2e-3
 
 cdef double next_yield = 0, next_breath = 0, crowded_until = 0
+cdef int short_yields = FEW  # since the last long one
 
 
 cdef void let_others_run(double now) noexcept:
@@ -45,8 +48,12 @@ cdef int take_breath(double now) except -1:
 
 
 cdef inline double note_return(double left) noexcept:
-    global crowded_until
+    global crowded_until, short_yields
     cdef double now = monotonic()
     if now - left > TIME_SLICE:
-        crowded_until = now + CROWDED_FOR
+        if short_yields < FEW:
+            crowded_until = now + CROWDED_FOR
+        short_yields = 0
+    elif short_yields < FEW:
+        short_yields += 1
     return now
