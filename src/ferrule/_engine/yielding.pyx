@@ -1,8 +1,7 @@
 """How a thread that polls shares its core and the GIL.
 
 Yielding is cheap beside a peer that yields too. Beside something that computes, each message would
-wait out a time slice. So while long yields come thick and fast the core counts as crowded, and polls
-keep it.
+wait out a time slice. So while long yields recur the core counts as crowded, and polls keep it.
 """
 
 from cpython.exc cimport PyErr_CheckSignals
