@@ -8,7 +8,7 @@ import time
 import pytest
 
 import ferrule.aio
-from ferrule._runtime.reactor import get_reactor
+from ferrule._runtime import forking
 from tests.faults import kit
 from tests.faults.kit import PATIENCE, connect_to
 
@@ -148,6 +148,30 @@ def test_sleeping_tasks_whose_messages_came_together_wake_together(transport, la
         kit.quickest(lambda: front.call(turns, connection.inner), CROWD / 3)
 
 
+def test_threads_that_poll_long_for_each_other_recover_from_a_spell_of_computing(peer):
+    def run(my):
+        def round_trip():
+            start = time.monotonic()
+            client.send(b"x")
+            client.recv(timeout=PATIENCE)
+            return time.monotonic() - start
+
+        def after_computing():
+            for _ in range(6):
+                end = time.monotonic() + 0.003
+                while time.monotonic() < end:
+                    pass
+                round_trip()
+            return sorted(round_trip() for _ in range(21))[10]
+
+        client, server = kit.pair(ferrule, "shm", spin=0.1)
+        kit.background(kit.echo, server)
+        for _ in range(5):
+            kit.quickest(after_computing, 0.01)
+
+    peer.call(run)
+
+
 def test_fork_gets_its_turn_in_a_flood_beside_a_thread_that_computes(peer):
     """A fork waits a second for the service thread, which pays for each pause with a switch."""
 
@@ -158,8 +182,8 @@ def test_fork_gets_its_turn_in_a_flood_beside_a_thread_that_computes(peer):
 
         pairs = [kit.pair(ferrule, "tcp") for _ in range(150)]
         time.sleep(0.1)
-        turn, done = get_reactor()._turn, threading.Event()
-        with turn:
+        done = threading.Event()
+        with forking.gate.turn:
             for client, _ in pairs:
                 for _ in range(2000):
                     client.send(b"x")
@@ -168,8 +192,8 @@ def test_fork_gets_its_turn_in_a_flood_beside_a_thread_that_computes(peer):
         try:
             for _ in range(3):
                 time.sleep(0.2)
-                assert get_reactor()._claim_turn()
-                turn.release()
+                assert forking.gate.before_fork()
+                forking.gate.after_fork()
         finally:
             done.set()
 

@@ -1,5 +1,7 @@
 """Fork, multiprocessing, and exit with connections open."""
 
+import _thread
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -9,6 +11,7 @@ import time
 import pytest
 
 import ferrule
+from ferrule._runtime import forking
 from ferrule._runtime.reactor import Reactor, get_reactor
 from tests.faults import kit
 from tests.faults.kit import PATIENCE, MiB, background, connect_to, error_of, payload
@@ -76,6 +79,44 @@ def test_fork_comes_between_two_steps_of_a_service_thread_that_never_rests(peer)
         return statuses
 
     assert peer.call(forks_within_a_step) == [0, 0, 0]
+
+
+def test_ctrl_c_during_a_fork_leaves_the_service_thread_running(peer):
+    def run(my):
+        def step():
+            my.within = True
+            time.sleep(0.1)
+            _thread.interrupt_main()
+
+        my.within = False
+        get_reactor().call_soon(step)
+        with contextlib.suppress(KeyboardInterrupt):
+            kit.eventually(lambda: my.within)
+            if not os.fork():
+                os._exit(0)
+            time.sleep(0.3)
+        kit.round_trip(*kit.pair(ferrule, "tcp"))
+
+    peer.call(run)
+
+
+def test_forks_that_wait_for_a_stuck_service_thread_give_up_together(peer):
+    def run(my):
+        def claim():
+            got_turn = forking.gate.before_fork()
+            forking.gate.after_fork()
+            return got_turn
+
+        def slowest():
+            start = time.monotonic()
+            with forking.gate.turn:
+                forks = [background(claim) for _ in range(4)]
+                assert not any(fork.result(PATIENCE) for fork in forks)
+            return time.monotonic() - start
+
+        kit.quickest(slowest, 3, tries=3)
+
+    peer.call(run)
 
 
 def test_forking_in_the_middle_of_traffic_harms_none_of_it(transport, peer):

@@ -75,18 +75,19 @@ def congestion_controls():
 
 @pytest.mark.parametrize("name", congestion_controls())
 def test_only_bbr_is_replaced_and_only_on_a_short_path(peer, name):
+    def in_use():
+        return sock.getsockopt(*option, 16).rstrip(b"\0").decode()
+
     option = socket.IPPROTO_TCP, socket.TCP_CONGESTION
     with connect_to(peer, ferrule, "tcp") as connection, tcp_socket_of(connection) as sock:
         sock.setsockopt(*option, name.encode())
-        send_shifted(peer, connection, 8, range(200))
-        assert sock.getsockopt(*option, 16).rstrip(b"\0").decode() == name
-        before = shortest_trip(sock)
-        send_shifted(peer, connection, MiB, range(4))
-        now = sock.getsockopt(*option, 16).rstrip(b"\0").decode()
-        if not name.startswith("bbr") or shortest_trip(sock) > 10:
-            assert now == name
-        elif before <= 10:
-            assert now == "reno"
+        for _ in range(100):  # a busy machine may never show a short path
+            before = shortest_trip(sock)
+            send_shifted(peer, connection, MiB, range(4))
+            if before <= 10:
+                assert in_use() == ("reno" if name.startswith("bbr") else name)
+                break
+            assert in_use() == name or shortest_trip(sock) <= 10
 
 
 def shortest_trip(sock):

@@ -44,7 +44,7 @@ cdef object poll_for(Channel channel, uint64_t tag, Mode mode, Py_buffer* view, 
     while now - start < limit:
         if task and loop_wanted(now):
             return None
-        let_others_run(now)
+        let_others_run(now, start)
         contents = channel.take(tag, mode, view, 0)
         now = monotonic()
         if contents is not None or not channel.only_lacks_input():
@@ -91,7 +91,7 @@ cdef bint spin_for(Operation operation, double deadline, bint task) except -1:
             return False
         if task and loop_wanted(now):
             return False
-        let_others_run(now)
+        let_others_run(now, idle_since)
 
 
 cpdef list finished_among(list operations):
@@ -137,7 +137,7 @@ cdef list spin_for_any(list operations, list channels, double deadline, bint tas
         elif task and loop_wanted(now):
             return finished_among(operations)
         else:
-            let_others_run(now)
+            let_others_run(now, idle_since)
 
 
 cpdef bint wait(Operation operation, double limit) except -1:

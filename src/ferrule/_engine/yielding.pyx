@@ -15,17 +15,18 @@ cdef double YIELD_INTERVAL = 5e-6
 cdef double TIME_SLICE = 1e-3
 cdef int FEW = 16
 cdef double CROWDED_FOR = 10e-3
+cdef double MOST_KEPT = 250e-6  # idle; or two threads that poll long would crowd each other
 cdef double BREATH_INTERVAL = 2e-3
 
 cdef double next_yield = 0, next_breath = 0, crowded_until = 0
 cdef int short_yields = FEW  # since the last long one
 
 
-cdef void let_others_run(double now) noexcept:
+cdef void let_others_run(double now, double idle_since) noexcept:
     """Between polls. While nobody else wants the core, that is worth asking only now and then."""
     global next_yield
     cdef double after
-    if now >= next_yield and now >= crowded_until:
+    if now >= next_yield and (now >= crowded_until or now - idle_since > MOST_KEPT):
         with nogil:
             sched_yield()
         after = note_return(now)
@@ -41,7 +42,7 @@ cdef int take_breath(double now) except -1:
                 usleep(1)
             note_return(now)
         else:
-            let_others_run(now)
+            let_others_run(now, now)
         next_breath = monotonic() + BREATH_INTERVAL
     return PyErr_CheckSignals()
 

@@ -23,6 +23,7 @@ from typing import Any, Protocol, TypeVar
 from ferrule._errors import inherited_error
 from ferrule._protocol.operation import Callback, Operation
 from ferrule._runtime.calls import Calls
+from ferrule._runtime.forking import gate
 
 log = logging.getLogger("ferrule")
 log.addHandler(logging.NullHandler())
@@ -75,8 +76,6 @@ class Reactor:
         self._timers: list[Timer] = []
         self._prune_at = 64
         self._watched: dict[int, Callable[[], object]] = {}
-        self._turn = threading.RLock()  # held by a fork, so that the child sees no half-done step
-        self._right_of_way = threading.RLock()  # or a busy service thread would win every turn
         self._epoll = select.epoll()
         self._calls = Calls(self._epoll.fileno())
         # Takes no lock, so finalizers may use it. Does nothing in a forked child.
@@ -125,9 +124,9 @@ class Reactor:
         """A fork waits for the service thread alone. So what another thread makes meanwhile may
         have an unknown copy in the child, and is thrown away.
         """
-        forks = _forks_ended
+        forks = gate.forks_ended
         closable = self.own(make())
-        if _forks_begun == forks:
+        if gate.forks_begun == forks:
             return closable
         closable.close()
         return None
@@ -146,15 +145,9 @@ class Reactor:
             while timers and not timers[0].call:
                 heapq.heappop(timers)
             ready = self._calls.sleep(timers[0].when - time.monotonic() if timers else math.inf)
-            with self._right_of_way:
-                pass
-            with self._turn:
+            gate.give_way()
+            with gate.turn:
                 self._take_turn(ready)
-
-    def _claim_turn(self) -> bool:
-        """With a limit, since the service thread may need a lock that a fork handler holds."""
-        with self._right_of_way:
-            return self._turn.acquire(timeout=1)
 
     def _take_turn(self, ready: list[int]) -> None:
         for fd in ready:
@@ -203,8 +196,6 @@ class Reactor:
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 _current: Reactor | None = None
 _starting = threading.RLock()
-_forking = threading.local()
-_forks_begun = _forks_ended = 0
 
 
 def _call_logged(function: Callable[..., object], args: tuple[Any, ...]) -> None:
@@ -251,22 +242,9 @@ def _start_last_thread(target: Callable[[], None]) -> None:
         threading.Thread(target=target, name="ferrule-exit", daemon=False).start()
 
 
-def _before_fork() -> None:
-    global _forks_begun
-    _forks_begun += 1
-    _forking.held = _current if _current and _current._claim_turn() else None
-
-
-def _after_fork_in_parent() -> None:
-    global _forks_ended
-    _forks_ended += 1
-    if held := getattr(_forking, "held", None):
-        held._turn.release()
-
-
 def _after_fork_in_child() -> None:
-    global _current, _starting, _forks_ended
-    _forks_ended = _forks_begun
+    global _current, _starting
+    gate.reset()
     parents, _current, _starting = _current, None, threading.RLock()
     if parents is not None:
         parents._disown()
@@ -274,5 +252,5 @@ def _after_fork_in_child() -> None:
 
 atexit.register(_at_exit)
 os.register_at_fork(
-    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+    before=gate.before_fork, after_in_parent=gate.after_fork, after_in_child=_after_fork_in_child
 )
