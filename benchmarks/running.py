@@ -60,7 +60,7 @@ def memcpy(size, window, seconds, *, new=False):
     while times[-1] < times[0] + seconds or len(times) < 4:
         for target, source in zip(*rows, strict=True):
             if new:
-                source.copy()
+                _latest = source.copy()  # lives until the next is made, as a receiver's does
             else:
                 target[:] = source
         times.append(time.perf_counter())
