@@ -10,7 +10,7 @@ enum { LONG_MOVE = 2048 }; /* from about here glibc uses `rep movsb` */
 #include <emmintrin.h>
 
 /* From Zen 5, `rep movsb` overwrites whole lines without first winning them back from the core that
- * holds them. It is used only where that has been measured. */
+ * holds them. That was measured on Zen 5 alone; its successors are assumed to be alike. */
 static inline int moves_whole_lines(void) {
     static int known, answer;
     if (!known) {

@@ -89,7 +89,7 @@ cdef class ShmLink(RingLink):
         self.senders_share = SHARES // 2
         self.races = {}
         if pid:
-            self.min_loan, self.max_loan = MIN_LOAN, 1 << 40
+            self.min_loan = MIN_LOAN
 
     cdef Py_ssize_t size_to_lend(self, Py_ssize_t size, Py_ssize_t total,
                                  bint waited_for) except -1:
