@@ -18,16 +18,24 @@ cdef class FakeLink(Link):
     cdef public bint hung_up
     cdef public FakeLink peer
     cdef readonly bint closed
-    cdef readonly int stops  # of fetches, each of which a real link may have to wait for
+    cdef readonly list calls  # by name, of those that take a real link time
     cdef uint64_t loan, loan_size
+    cdef uint64_t landing  # an address in the memory that is registered for fetches, or 0
 
-    def __init__(self, capacity, min_loan=0):
-        self.name = "fake"
+    def __init__(self, capacity, min_loan=0, registers=False):
+        self.name, self.registers, self.calls = "fake", registers, []
         self.outgoing, self.incoming = bytearray(), bytearray()
         self.capacity, self.min_loan, self.max_loan = capacity, min_loan, 100_000
 
+    def holds(self, bytearray buffer):
+        """Whether the peer could still read it or write to it."""
+        start = <uint64_t><char*>buffer
+        addresses = self.landing, self.loan if self.loan_size else 0
+        return any(start <= address < start + len(buffer) for address in addresses)
+
     cdef Py_ssize_t write(self, iovec* pieces, int count) except -1:
         cdef Py_ssize_t before = len(self.outgoing), size
+        self.calls.append("write")
         for index in range(count):
             size = min(<Py_ssize_t>pieces[index].iov_len, self.capacity - len(self.outgoing))
             self.outgoing += (<char*>pieces[index].iov_base)[:size]
@@ -49,6 +57,7 @@ cdef class FakeLink(Link):
         return not (self.fetchable if self.fetch_pending else self.incoming or self.hung_up)
 
     cdef bint lend(self, char* data, Py_ssize_t size, uint64_t* key) except -1:
+        self.calls.append("lend")
         self.loan, self.loan_size, key[0] = <uint64_t>data, size, 7
         return True
 
@@ -57,13 +66,21 @@ cdef class FakeLink(Link):
         return 0
 
     cdef int reclaim(self) except -1:
+        self.calls.append("reclaim")
         return self.recall()
+
+    cdef int prepare_fetch(self, char* into, Py_ssize_t room) except -1:
+        self.calls.append("prepare_fetch")
+        self.landing = <uint64_t>into
+        return 0
 
     cdef Py_ssize_t fetch(self, char* into, uint64_t address, uint64_t key,
                           Py_ssize_t size) except -1:
         cdef Py_ssize_t count = min(size, self.fetchable)
         if self.refuses or self.peer is None or not (self.peer.loan_size or self.reads_recalled):
             return REFUSED
+        if self.registers:
+            self.landing = <uint64_t>into
         if self.peer.loan_size:
             assert key == 7 and 0 <= address - self.peer.loan <= self.peer.loan_size - size
             memcpy(into, <char*>address, count)
@@ -73,7 +90,8 @@ cdef class FakeLink(Link):
         return count
 
     cdef int stop_fetch(self) except -1:
-        self.stops += 1
+        self.calls.append("stop_fetch")
+        self.landing = 0
         return 0
 
     cdef bint delivered(self) except -1:
@@ -81,7 +99,7 @@ cdef class FakeLink(Link):
 
     cpdef close(self):
         self.closed = True
-        self.loan_size = 0
+        self.loan_size = self.landing = 0
 
 
 def would_sleep(Session session):

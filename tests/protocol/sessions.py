@@ -37,8 +37,9 @@ def fakes():
     return importlib.import_module("fake_link")
 
 
-def new_session(window=1 << 20, capacity=1 << 30, min_loan=0, limit=1 << 30):
-    return Verbs(fakes().FakeLink(capacity, min_loan), "the peer", limit, window, limit, window)
+def new_session(window=1 << 20, capacity=1 << 30, min_loan=0, limit=1 << 30, registers=False):
+    link = fakes().FakeLink(capacity, min_loan, registers)
+    return Verbs(link, "the peer", limit, window, limit, window)
 
 
 class Pair:

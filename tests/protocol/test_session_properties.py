@@ -70,16 +70,22 @@ class Direction:
                 operation.give_back()
             queue.remove(entry)
             if buffer is not None:
+                assert not self.receiver.link.holds(buffer)
                 buffer[:] = POISON * LARGEST
                 self.given_back.append(buffer)
 
     def collect(self, tags=TAGS):
+        for operation, _, _, buffers in self.sends:
+            assert not (operation.finished and any(map(self.sender.link.holds, buffers[:3])))
         for tag in tags:
             queue = self.receives[tag]
             # A receive that finds the connection closed stays, to show that nothing follows it.
             while queue and queue[0][0].finished and type(queue[0][0].error) is not ferrule.Closed:
                 operation, buffer, _ = queue.popleft()
                 result = operation.result()
+                landed = buffer or result
+                parts = landed if isinstance(landed, list) else [landed]
+                assert not any(map(self.receiver.link.holds, parts))
                 self.got[tag].append(result if buffer is None else buffer[:result])
 
     def expected(self, tag):
@@ -133,13 +139,18 @@ class Accesses:
             assert operation.finished
             assert operation.error is not None or target == data
 
+    def check_released(self):
+        for operation, exposure, target, _ in self.started:
+            assert not (operation.finished and self.caller.link.holds(target))
+            assert not (exposure.finished and self.owner.link.holds(target))
+
 
 def random_pair(rng):
     window = rng.choice([0, 2000, 200_000, 1 << 22])
     pair = Pair(
         window=window,
         capacity=rng.choice([40, 5000, 1 << 22]) if rng.random() < 0.1 else 100_000,
-        min_loan=rng.choice([0, 4000]),
+        **rng.choice([{}, {"min_loan": 4000}, {"min_loan": 4000, "registers": True}]),
     )
     pair.a.link.refuses = rng.random() < 0.2
     for side in pair.sides:
@@ -220,6 +231,8 @@ def test_closing_amid_everything_delivers_what_was_sent_and_blames_nobody(seed):
         if rng.random() < 0.5:
             rng.choice(accesses).interrupt()
         shuffle_along(rng, pair, window, directions, 15)
+        for started in accesses:
+            started.check_released()
     closes = [pair.a.close()]
     for _ in range(rng.randrange(200)):
         way = rng.choice(directions)

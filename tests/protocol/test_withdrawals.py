@@ -64,13 +64,14 @@ TRANSFERS = {"put": put, "reply": reply} | {
     for send in SENDS
     for receive in RECEIVES
 }
+LINKS = {"streamed": {}, "lent": {"min_loan": 8}, "registered": {"min_loan": 8, "registers": True}}
 
 
-@pytest.mark.parametrize("min_loan", [0, 8], ids=["streamed", "lent"])
+@pytest.mark.parametrize("link", LINKS)
 @pytest.mark.parametrize("transfer", TRANSFERS)
-def test_withdrawal_at_each_byte_leaves_the_connection_whole(transfer, min_loan):
+def test_withdrawal_at_each_byte_leaves_the_connection_whole(transfer, link):
     for steps in itertools.count():
-        pair = Pair(window=0, capacity=1, min_loan=min_loan)
+        pair = Pair(window=0, capacity=1, **LINKS[link])
         pair.b.link.reads_recalled = True
         operation, withdraw, check = TRANSFERS[transfer](pair)
         for side in pair.sides * steps:
@@ -117,6 +118,6 @@ def test_cancelling_a_receive_leaves_the_fetch_of_another_message_alone():
         side.link.peer.fetchable = 1
         (pair.b if side is pair.a else pair.a).progress()
     assert waiting.cancel()
-    assert pair.b.link.stops == 0
+    assert "stop_fetch" not in pair.b.link.calls
     assert moving.cancel()
-    assert pair.b.link.stops == 1
+    assert pair.b.link.calls.count("stop_fetch") == 1

@@ -26,6 +26,7 @@ cdef class Link:
     cdef bint cheap_peek  # an empty peek makes no system call
     cdef Py_ssize_t min_loan  # smaller pieces are streamed; 0 if the link does not lend
     cdef Py_ssize_t max_loan
+    cdef bint registers  # taking up memory for a loan or a fetch is slow, and so is letting it go
     cdef bint fetch_pending  # kept by the protocol: the last fetch returned 0
 
     # Takes as many bytes as there is room for, and returns that count. What is taken arrives
@@ -61,12 +62,15 @@ cdef class Link:
     # the link; what it gets is thrown away.
     cdef int recall(self) except -1
     cdef int reclaim(self) except -1
+    # On a link that registers: the transfer's next bytes will go here, and may well be lent.
+    cdef int prepare_fetch(self, char* into, Py_ssize_t room) except -1
     # Copies from the peer's loan. Returns how many more bytes have landed at the front of `into`,
     # or REFUSED. The caller moves `into` and `address` on by that many and calls again, so the
     # link may keep copies for the rest in flight.
     cdef Py_ssize_t fetch(self, char* into, uint64_t address, uint64_t key,
                           Py_ssize_t size) except -1
     # On return nothing more lands, even if that means ending the link. Harmless when idle.
+    # Until then a link that registers may hold the memory that it fetched into or prepared.
     cdef int stop_fetch(self) except -1
     cdef int call_off_fetch(self) except -1  # how the protocol calls stop_fetch
 

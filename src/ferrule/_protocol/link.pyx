@@ -53,6 +53,9 @@ cdef class Link:
     cdef int reclaim(self) except -1:
         return 0
 
+    cdef int prepare_fetch(self, char* into, Py_ssize_t room) except -1:
+        return 0
+
     cdef Py_ssize_t fetch(self, char* into, uint64_t address, uint64_t key,
                           Py_ssize_t size) except -1:
         return REFUSED

@@ -35,6 +35,7 @@ cdef class Outbox:
     cdef Py_ssize_t not_lent  # its size, if the link chose to stream it
     cdef Py_ssize_t before_chunk  # the spool's bytes that precede it
     cdef Py_ssize_t loan_size
+    cdef bint returned  # the loan has ended, but the link still holds its memory
     cdef int refusals
     cdef uint64_t messages
     cdef uint64_t bytes
@@ -61,6 +62,7 @@ cdef class Outbox:
     cdef bint announce(self, Send send) except -1
     cdef int choose(self) except -1
     cdef int begin(self, Send send) except -1
+    cdef bint start_goes_ahead(self) noexcept
     cdef int next_piece(self) except -1
     cdef int commit(self, Py_ssize_t written) except -1
     cdef Py_ssize_t write(self) except -1

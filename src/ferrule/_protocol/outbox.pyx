@@ -189,6 +189,9 @@ cdef class Outbox:
             if not self.writing() or total >= BYTES_PER_TURN:
                 return total > 0
             written = self.write()
+            if self.returned:
+                self.returned = False
+                self.link.reclaim()
             if written == 0:
                 return total > 0
             total += written
@@ -198,6 +201,8 @@ cdef class Outbox:
             pass
         if self.moving is None and not self.loan_size and (self.choose_again or self.accesses):
             self.choose()
+            if self.start_goes_ahead():
+                return 0
         if self.moving is not None and not self.loan_size:
             self.next_piece()
         if self.flushes and not (<Flush>self.flushes[-1]).number:
@@ -270,6 +275,14 @@ cdef class Outbox:
         self.moving = send
         send.stage = MOVING
         return 0
+
+    cdef bint start_goes_ahead(self) noexcept:
+        """Of the first loan, so that the receiver registers its memory while we register ours."""
+        return (
+            self.link.registers
+            and self.moving is not None
+            and 0 < self.link.min_loan <= self.moving.remaining
+        )
 
     cdef int next_piece(self) except -1:
         cdef Send send = self.moving
@@ -360,11 +373,13 @@ cdef class Outbox:
         if not lent or fetched > <uint64_t>lent:
             raise ProtocolError(f"it claims to have fetched {fetched} of {lent} bytes")
         self.loan_size = 0
-        self.link.reclaim()
         self.link.note_moved(fetched)
         if self.moving is None:
-            return 0
+            return self.link.reclaim()
         self.moving.advance(fetched)
+        self.returned = self.moving.remaining == 0  # COMMIT need not wait for the link to let go
+        if not self.returned:
+            self.link.reclaim()
         if fetched == <uint64_t>lent:
             self.refusals = 0
             return 0

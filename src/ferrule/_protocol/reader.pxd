@@ -25,6 +25,7 @@ cdef class Reader:
     cdef Py_ssize_t body_left
     cdef Py_ssize_t loan_size
     cdef Py_ssize_t loan_fetched
+    cdef bint loan_likely  # as the transfer's next frame
     cdef bint dry  # `take_at_once` found the link empty
     cdef bint peer_closed
     cdef bint peer_saw_close
@@ -35,5 +36,7 @@ cdef class Reader:
     cdef Py_ssize_t read_frame(self) except -1
     cdef Py_ssize_t read_body(self) except -1
     cdef Py_ssize_t read_loan(self) except -1
+    cdef int prepare_for_loan(self) except -1
     cdef int on_frame(self) except -1
     cdef int on_transfer_frame(self, int kind, uint64_t word) except -1
+    cdef int end_transfer(self) except -1

@@ -135,9 +135,21 @@ cdef class Reader:
             self.loan_fetched += count
             self.transfer.advance(count)
         if count == REFUSED or self.loan_fetched == self.loan_size:
-            self.loan_size = 0
+            self.loan_size, self.loan_likely = 0, count != REFUSED
             self.spool.header(frames.RETURN, 0, self.loan_fetched)
         return 1 if count == REFUSED else count
+
+    cdef int prepare_for_loan(self) except -1:
+        """Called once RETURN is written, so that the two sides register at the same time."""
+        cdef char* into
+        cdef Py_ssize_t room
+        if not self.loan_likely or self.body_left:
+            return 0
+        self.loan_likely = False
+        if self.transfer.discards or not self.transfer.remaining:
+            return self.link.stop_fetch()
+        room = self.transfer.window(&into)
+        return self.link.prepare_fetch(into, room)
 
     cdef int on_frame(self) except -1:
         cdef int kind = self.frame.header.code & 0xff
@@ -191,7 +203,7 @@ cdef class Reader:
                 self.transfer = self.inbox.on_start(word, self.frame.arguments[0] != 0)
             else:
                 self.transfer = self.access.on_transfer(&self.frame)
-            self.transfer_size = self.transfer.remaining
+            self.transfer_size, self.loan_likely = self.transfer.remaining, True
         elif kind == frames.WITHDRAW and word in self.inbox.offers:
             self.inbox.drop(self.inbox.offers.pop(word))
         elif transfer is None:
@@ -200,6 +212,8 @@ cdef class Reader:
             size = self.frame.header.length if kind == frames.DATA else word
             if not 0 < size <= <uint64_t>transfer.remaining:
                 raise ProtocolError(f"it sent {size} bytes where {transfer.remaining} were due")
+            # Short parts are streamed between the long ones.
+            self.loan_likely = kind == frames.DATA and size < <uint64_t>self.link.min_loan
             if kind == frames.DATA:
                 self.body_left = size
             else:
@@ -207,7 +221,7 @@ cdef class Reader:
         elif kind == frames.COMMIT:
             if transfer.remaining:
                 raise ProtocolError(f"it ended a transfer {transfer.remaining} bytes early")
-            self.transfer = None
+            self.end_transfer()
             if type(transfer) is Message:
                 self.inbox.on_whole(<Message>transfer)
             else:
@@ -215,9 +229,15 @@ cdef class Reader:
         else:
             if word != transfer.serial:
                 raise ProtocolError("it withdrew a message that it had not offered")
-            self.transfer = None
+            self.end_transfer()
             if type(transfer) is Message:
                 self.inbox.drop(<Message>transfer)
             else:
                 transfer.withdraw()
+        return 0
+
+    cdef int end_transfer(self) except -1:
+        if self.link.registers:
+            self.link.stop_fetch()
+        self.transfer, self.loan_likely = None, False
         return 0

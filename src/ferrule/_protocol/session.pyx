@@ -79,6 +79,8 @@ cdef class Session:
                 self.on_link_ended()
             else:
                 moved |= self.write()
+                if self.link.registers:
+                    self.reader.prepare_for_loan()
             self.moves += moved
         except (OSError, MemoryError) as error:
             self.on_fault(error)

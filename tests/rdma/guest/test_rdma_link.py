@@ -79,6 +79,31 @@ def test_sizes_around_every_boundary_arrive_whole(address, options):
         assert (client.transport, server.stats()["slow_path"]) == ("rdma", None)
 
 
+@pytest.mark.parametrize("limits", [(1 << 20, 3 << 20), (3 << 20, 1 << 20)])
+def test_loans_that_fit_no_window_of_the_receiver_arrive_whole_and_leave_none_registered(limits):
+    """Each side registers an eighth of the limit that it had when its link was made."""
+    parts = [os.urandom(size) for size in (100_000, 9, 70_000, 0, 500_000, 65_535, 131_072)]
+    whole = b"".join(parts)
+    with ferrule.listen(f"rdma://{A}:0") as listener, ThreadPoolExecutor() as pool:
+        with locked_memory_limit(limits[0]):
+            dial = pool.submit(ferrule.connect, listener.address, source=B)
+            request = listener.next_request(timeout=PATIENCE)
+        with locked_memory_limit(limits[1]):
+            server = request.accept()
+        with server, dial.result() as client:
+            before, into = kernel_resources(), bytearray(len(whole) + 100_000)
+            for receive, expected in [
+                (server.recv, whole),
+                (server.recv_parts, parts),
+                (lambda timeout: into[: server.recv_into(into, timeout=timeout)], whole),
+            ]:
+                receiving = pool.submit(receive, timeout=PATIENCE)
+                client.send_parts(parts, timeout=PATIENCE)
+                assert receiving.result() == expected
+                assert kernel_resources() == before
+            assert server.stats()["slow_path"] is client.stats()["slow_path"] is None
+
+
 def test_software_device_is_passed_over_unless_it_is_demanded():
     with pair(f"{A}:0", transports=["rdma", "tcp"]) as (client, _):
         assert client.transport == "tcp"

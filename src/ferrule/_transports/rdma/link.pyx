@@ -65,6 +65,7 @@ cdef class RdmaLink(Stream):
 
     cdef libs.ibv_mr* loan
     cdef libs.ibv_mr* window  # where the reads of the peer's loan land
+    cdef char* window_start
     cdef char* window_end
     cdef int reads
     cdef Py_ssize_t requested, landed
@@ -79,6 +80,7 @@ cdef class RdmaLink(Stream):
         self.shared, self.accesses = set(), []
         self.piece_size = piece_size
         self.min_loan, self.max_loan = MIN_LOAN, max(max_loan, MIN_LOAN)
+        self.registers = True
         self.iwarp = pair.domain.device.iwarp
         self.sink_access = libs.IBV_ACCESS_LOCAL_WRITE
         if self.iwarp:  # where the answer to a read arrives as a write
@@ -151,37 +153,44 @@ cdef class RdmaLink(Stream):
         deregister(&self.loan)
         return 0
 
+    cdef int prepare_fetch(self, char* into, Py_ssize_t room) except -1:
+        if room >= MIN_LOAN:
+            self.open_window(into, room)
+        return 0
+
+    cdef bint open_window(self, char* into, Py_ssize_t room) except -1:
+        if not (self.window and self.window_start <= into < self.window_end):
+            deregister(&self.window)
+            room = min(room, self.max_loan)
+            self.window_start, self.window_end = into, into + room
+            self.window = self.register(into, room, self.sink_access)
+        return self.window != NULL
+
     cdef Py_ssize_t fetch(self, char* into, uint64_t address, uint64_t key,
                           Py_ssize_t size) except -1:
-        cdef Py_ssize_t count, landed
+        cdef Py_ssize_t landed
         self.reap()
         if self.ending is not None and not self.landed:
             self.stop_fetch()
             return REFUSED  # so that the caller reads on, to the end
-        if not self.window and size and self.ending is None:
-            count = min(size, self.max_loan)
-            self.window = self.register(into, count, self.sink_access)
-            if not self.window:
+        if self.ending is None:
+            if not self.open_window(into, size):
                 return REFUSED
-            self.window_end = into + count
-        if self.window and self.ending is None:
-            self.post_reads(into, address, key)
+            self.post_reads(into, min(into + size, self.window_end), address, key)
         landed, self.landed = self.landed, 0
         self.requested -= landed
-        if self.window and into + landed == self.window_end:
-            deregister(&self.window)
-            if landed < size:  # nothing is in flight to wake the caller for the next window
-                return landed + max(0, self.fetch(into + landed, address + landed, key,
-                                                  size - landed))
+        if into + landed == self.window_end and landed < size:
+            # Nothing is in flight to wake the caller for the next window.
+            return landed + max(0, self.fetch(into + landed, address + landed, key, size - landed))
         return landed
 
-    cdef int post_reads(self, char* into, uint64_t address, uint32_t key) except -1:
+    cdef int post_reads(self, char* into, char* end, uint64_t address, uint32_t key) except -1:
         cdef libs.ibv_send_wr work[MAX_READS]
         cdef libs.ibv_sge parts[MAX_READS]
         cdef Py_ssize_t size
         cdef int count = 0
-        while self.reads < MAX_READS and into + self.requested < self.window_end:
-            size = min(self.window_end - into - self.requested, self.piece_size)
+        while self.reads < MAX_READS and into + self.requested < end:
+            size = min(end - into - self.requested, self.piece_size)
             parts[count] = libs.ibv_sge(<size_t>(into + self.requested), size, self.window.lkey)
             describe_transfer(&work[count], &parts[count], <uint64_t>size << 8 | FETCHED,
                               libs.IBV_WR_RDMA_READ, address + self.requested, key)
