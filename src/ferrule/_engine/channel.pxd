@@ -34,6 +34,7 @@ cdef class Channel(Verbs):
     cdef Watcher steward
     cdef list watchers
     cdef list sleepers  # of which only the first is a watcher
+    cdef Watcher lingerer  # one that nobody waits through just now, until the steward's next tick
     cdef int events
     cdef int keepers  # watchers that stand in for the steward
     cdef bint hot
@@ -54,12 +55,14 @@ cdef class Channel(Verbs):
     cdef bint try_drive(self) except -1
     cdef int add_watcher(self, Watcher watcher) except -1
     cdef int remove_watcher(self, Watcher watcher) except -1
+    cdef int let_linger(self, Watcher watcher) except -1
     cdef int rearm(self) except -1
     cdef int sweep(self, double now) except -1
     cdef bint locked_here(self) noexcept
     cdef bint favours(self, Operation operation) noexcept
     cdef bint transfers_for(self, Operation operation) noexcept
     cdef bint midway(self) noexcept
+    cdef bint rests(self) noexcept
     cdef bint waits_in_line(self, Operation operation) except -1
 
 

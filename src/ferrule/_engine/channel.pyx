@@ -9,6 +9,7 @@ cimport cython
 from ferrule._protocol.native cimport cpu_relax, monotonic
 from ferrule._protocol.receiving cimport PROBE, Message, Receive
 from ferrule._protocol.session cimport Session
+from ferrule._protocol.system cimport POLLIN
 from ferrule._runtime.bell cimport on_service_thread
 
 import sys
@@ -131,8 +132,18 @@ cdef class Channel(Verbs):
         """Needs no lock: the list is only walked with the GIL held throughout."""
         if watcher in self.watchers:
             self.watchers.remove(watcher)
+            if watcher is self.lingerer:
+                self.lingerer = None
             if not self.inherited:
                 watcher.forget(self)
+        return 0
+
+    cdef int let_linger(self, Watcher watcher) except -1:
+        """Spares it leaving and coming back. The one that lingered until now is removed."""
+        if self.lingerer is not None:
+            self.remove_watcher(self.lingerer)
+        if watcher in self.watchers:
+            self.lingerer = watcher
         return 0
 
     cdef int release_link(self, error) except -1:
@@ -186,6 +197,10 @@ cdef class Channel(Verbs):
 
     cdef bint midway(self) noexcept:
         return self.outbox.moving is not None or self.reader.transfer is not None
+
+    cdef bint rests(self) noexcept:
+        """Whether its link had nothing more when a task woke, and is still watched for input."""
+        return self.lingerer is not None and self.events == POLLIN and not self.midway()
 
     cdef bint waits_in_line(self, Operation operation) except -1:
         """Whether it is a receive that cannot end until another caller has resumed."""

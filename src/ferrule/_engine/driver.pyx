@@ -1,17 +1,47 @@
 """Drives the channels that an event loop's tasks are waiting on, and wakes those tasks."""
 
 cimport cython
+from libc.math cimport INFINITY
 
 from ferrule._engine.channel cimport Channel
 from ferrule._engine.poller cimport Poller
-from ferrule._engine.share cimport note_driver, take_ticket
+from ferrule._engine.share cimport begin_share, note_driver, others_ready, take_ticket
 from ferrule._protocol.native cimport monotonic
 from ferrule._protocol.operation cimport Operation, Waiter
 
+import asyncio
+import weakref
+
+from ferrule._engine.steward import Steward
+from ferrule._runtime.reactor import get_reactor
+
 cdef double STRETCH = 100e-6
 
+cdef dict drivers = {}  # by a weak reference to the loop
 
-cdef int resolve(future) except -1:
+
+cdef Driver driver_for(loop):
+    cdef Driver driver = drivers.get(weakref.ref(loop))
+    return start_driver(loop) if driver is None or driver.fd < 0 else driver
+
+
+def start_driver(loop):
+    for reference in list(drivers):  # a copy in one step, since other threads add theirs
+        if (other := reference()) is not None and other.is_closed():
+            drivers.pop(reference, None)
+    reactor = get_reactor()
+    driver = drivers[weakref.ref(loop, forget_loop)] = Driver()
+    loop.add_reader(driver.fd, driver.dispatch)
+    reactor.call_soon(reactor.own, driver)
+    reactor.call_soon(lambda: reactor.service(Steward).back_up(driver))
+    return driver
+
+
+def forget_loop(reference):
+    drivers.pop(reference, None)
+
+
+cpdef int resolve(future) except -1:
     if not future.done():
         future.set_result(take_ticket())
     return 0
@@ -19,19 +49,17 @@ cdef int resolve(future) except -1:
 
 @cython.final
 cdef class Driver(Poller):
-    cdef dict waits  # how many there are on each channel
-    cdef list due  # futures, which only the loop's own thread may resolve
-    cdef bint dispatching
-
     def __init__(self):
         self.waits, self.due = {}, []
 
     cdef int serve(self, Channel channel, bint woken) except -1:
         """A turn ends with the first message that it hands over, but more tasks may be waiting."""
         cdef Py_ssize_t others = self.waits.get(channel, 0) - 1
-        cdef double deadline = monotonic() + STRETCH
+        cdef double deadline = monotonic() + STRETCH if others > 0 else 0
         if channel.inherited:
             return 0
+        if channel.lingerer is self:  # no task came back for it
+            return channel.remove_watcher(self)
         channel.attend()
         channel.drive(None, woken)
         while others > 0 and channel.inbox.handed_over and monotonic() < deadline:
@@ -53,29 +81,27 @@ cdef class Driver(Poller):
 
 @cython.final
 cdef class Vigil(Waiter):
-    """Resolves a future when one of the operations ends, from when it is made until `end`."""
+    """Resolves a future when one of the operations ends, from `begin` until `end`."""
 
-    cdef Driver driver
-    cdef object future
-    cdef list operations
-    cdef list channels
-
-    def __init__(self, Driver driver, future, list operations, list channels):
+    cdef int begin(self, list operations, list channels, double limit) except -1:
         cdef Operation operation
         cdef Channel channel
-        self.driver, self.future, self.operations, self.channels = driver, future, operations, []
-        try:
-            for channel in channels:
-                waits = driver.waits[channel] = driver.waits.get(channel, 0) + 1
-                channel.keepers += 1
-                self.channels.append(channel)
-                if waits == 1:
-                    channel.add_watcher(driver)
-            for operation in operations:
-                operation.add_waiter(self)
-        except BaseException:
-            self.end()
-            raise
+        self.operations, self.channels = operations, []
+        loop = asyncio.get_running_loop()
+        self.driver, self.future = driver_for(loop), loop.create_future()
+        for channel in channels:
+            waits = self.driver.waits[channel] = self.driver.waits.get(channel, 0) + 1
+            channel.keepers += 1
+            self.channels.append(channel)
+            if channel.lingerer is self.driver:
+                channel.lingerer = None
+            elif waits == 1:
+                channel.add_watcher(self.driver)
+        for operation in operations:
+            operation.add_waiter(self)
+        if limit < INFINITY:
+            self.timer = loop.call_later(limit, resolve, self.future)
+        return 0
 
     cdef int wake(self, Operation operation) except -1:
         self.driver.due.append(self.future)
@@ -86,22 +112,28 @@ cdef class Vigil(Waiter):
         self.driver.bell.ring_after_turn()
         return 0
 
-    def expire(self):
-        resolve(self.future)
+    cdef void resume(self, unsigned ticket) noexcept:
+        """While other tasks are ready this one cannot poll, so it will soon sleep again."""
+        begin_share(ticket)
+        self.lingers = others_ready()
 
-    def end(self):
+    cdef int end(self) except -1:
         cdef Operation operation
         cdef Channel channel
         for operation in self.operations:
             operation.remove_waiter(self)
         for channel in self.channels:
             channel.keepers -= 1
-            self.driver.waits[channel] -= 1
-            if not self.driver.waits[channel]:
-                del self.driver.waits[channel]
+            if waits := self.driver.waits.pop(channel) - 1:
+                self.driver.waits[channel] = waits
+            elif self.lingers:
+                channel.let_linger(self.driver)
+            else:
                 channel.remove_watcher(self.driver)
             if len(self.channels) == 1:
                 channel.attend()
             else:
                 channel.hand_back()
-        self.operations = self.channels = []
+        if self.timer is not None:
+            self.timer.cancel()
+        return 0

@@ -9,21 +9,17 @@ from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
 
 from ferrule._engine.channel cimport Channel
-from ferrule._engine.share cimport others_ready, share_end, share_left
-from ferrule._engine.waiting cimport (
-    channels_to_drive, check_timeout, finish, poll_for, spin_for, spin_for_any,
-)
+from ferrule._engine.share cimport may_sleep_unseen, share_end, share_left
+from ferrule._engine.waiting cimport check_timeout, finish, poll_for
 from ferrule._protocol.buffers cimport check_tag, hold_contiguous
 from ferrule._protocol.native cimport monotonic
 from ferrule._protocol.operation cimport Operation
 from ferrule._protocol.receiving cimport INTO, PARTS, WHOLE, Mode
-from ferrule._transports.gather cimport push_all
 
 from ferrule._protocol.operation import finished
 
 cdef object ZERO = 0
 cdef dict MODES = {"whole": WHOLE, "into": INTO, "parts": PARTS}
-cdef double LONG_WAIT = 1.0
 
 
 cdef inline double seconds(timeout) except -1:
@@ -99,7 +95,8 @@ cdef class Port:
         """For a task: the message, or an operation to await."""
         cdef uint64_t number = tag_number(tag)
         cdef double limit = seconds(timeout)
-        if share_left():
+        cdef bint in_vain = self.channel.rests() and may_sleep_unseen(limit)
+        if (self.channel.inbox.mailboxes or not in_vain) and share_left():
             contents = take(self.channel, number, self.mode, buffer, limit, True)
             if contents is not None:
                 return contents
@@ -110,43 +107,3 @@ cdef class Port:
         seconds(timeout)
         cdef Operation operation = self.channel.send_buffer(data, tag_number(tag), True)
         return operation if operation is not None or share_left() else finished()
-
-
-cdef bint leaves_to_driver(Channel channel, Operation operation, double limit) except -1:
-    """Whether the task should sleep without taking a turn itself."""
-    if limit and channel.waits_in_line(operation):
-        return True
-    if limit < LONG_WAIT:  # which might end before the driver reached a message that has arrived
-        return False
-    # One turn of another's transfer can take many shares.
-    return others_ready() and channel.midway() and not channel.transfers_for(operation)
-
-
-def hurry(Operation operation, double limit, bint again):
-    """Drives it for what is left of the task's share of the loop.
-
-    Returns whether the share ran out while things were moving for it.
-    """
-    cdef Channel channel = operation.channel
-    cdef uint64_t moves
-    if operation.finished or channel is None:
-        return False
-    if leaves_to_driver(channel, operation, limit):
-        if not others_ready():
-            push_all()
-        return False
-    if not again:
-        channel.latest = <void*>operation
-    elif not channel.favours(operation):
-        return False
-    moves = channel.moves
-    if spin_for(operation, min(share_end(), monotonic() + limit), True):
-        return False
-    return channel.moves != moves and monotonic() >= share_end()
-
-
-def hurry_any(list operations, double limit):
-    """Returns the channels worth watching."""
-    channels = channels_to_drive(operations)
-    spin_for_any(operations, channels, min(share_end(), monotonic() + limit), True)
-    return channels

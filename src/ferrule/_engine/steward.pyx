@@ -140,6 +140,7 @@ cdef class Steward(Poller):
         unistd.read(self.ticker, &expirations, sizeof(expirations))
         self.hot = []
         for channel in channels:
+            channel.let_linger(None)
             if not channel.hot:
                 continue
             if (channel.attended or channel.lockers) and not channel.over:

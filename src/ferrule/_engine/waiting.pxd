@@ -10,8 +10,9 @@ cdef object poll_for(Channel channel, uint64_t tag, Mode mode, Py_buffer* view, 
                      bint task)
 cdef bint spin_for(Operation operation, double deadline, bint task) except -1
 cdef list spin_for_any(list operations, list channels, double deadline, bint task)
+cdef list finished_among(list operations)
 cdef list channels_to_drive(list operations)
 cpdef abandon(Operation operation)
-cpdef conclude(Operation operation, double limit)
+cdef conclude(Operation operation, double limit)
 cpdef bint wait(Operation operation, double limit) except -1
 cpdef finish(Operation operation, timeout)

@@ -94,7 +94,7 @@ cdef bint spin_for(Operation operation, double deadline, bint task) except -1:
         let_others_run(now, idle_since)
 
 
-cpdef list finished_among(list operations):
+cdef list finished_among(list operations):
     cdef Operation operation
     return [operation for operation in operations if operation.finished]
 
@@ -216,7 +216,7 @@ cpdef abandon(Operation operation):
     operation.abandon()
 
 
-cpdef conclude(Operation operation, double limit):
+cdef conclude(Operation operation, double limit):
     """The result, after a wait that may have run out."""
     if not operation.finished:
         doing = operation.describe
