@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import gc
 import os
+import re
 import resource
 import signal
 import struct
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -48,6 +50,10 @@ def pair(address=f"rdma://{A}:0", **options):
     finally:
         client.abort()
         server.abort()
+
+
+def locked_kib():
+    return int(re.search(r"VmPin:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def transfer(sender, receiver, size):
@@ -274,6 +280,35 @@ def test_two_hundred_ends_and_a_large_message_fit_in_the_usual_limit():
 
     with locked_memory_limit(8 << 20):
         asyncio.run(exchange())
+
+
+def test_senders_that_stop_after_a_start_hold_one_window_in_all_and_not_for_long():
+    def connect_by_hand():
+        accepting = pool.submit(listener.accept, timeout=PATIENCE)
+        caller = verbs.connect(listener.address, private_data=FerruleHeader(9, 9).pack(b""))
+        stack.callback(caller.abort)
+        probed = stack.enter_context(caller.register(bytearray(1)))
+        caller.send(slot(struct.pack("<IIQI", 16, 4096, probed.address, probed.key)))
+        stack.callback(accepting.result().abort)
+        return caller, accepting.result()
+
+    offer_and_start = struct.pack("<2I3Q2I2Q", 2, 16, 0, 1, 4 << 20, 4, 8, 1, 1)
+    with (
+        locked_memory_limit(8 << 20),
+        ferrule.listen(f"rdma://{A}:0") as listener,
+        ThreadPoolExecutor() as pool,
+        contextlib.ExitStack() as stack,
+    ):
+        pairs = [connect_by_hand() for _ in range(4)]
+        idle, held = locked_kib(), []
+        for caller, server in pairs:
+            caller.send(slot(offer_and_start))
+            eventually(lambda: server.stats()["bytes_buffered"])  # noqa: B023
+            server.probe()  # which waits for the end of that turn
+            held.append(locked_kib() - idle)
+        assert max(held) // 1024 == 1
+        eventually(lambda: locked_kib() - idle < 1024)
+        assert not any(server.closed for _, server in pairs)
 
 
 ECHO = """

@@ -22,6 +22,10 @@ cdef enum:
 
 cdef double PATIENCE = 2.0  # for transfers in flight, when their memory is wanted back
 
+# Of the whole process's windows that wait for a loan. Senders that pause must not use up the
+# locked memory that other connections need.
+cdef Py_ssize_t idle_bytes = 0
+
 SEND_DEPTH = MAX_SENDS + MAX_READS + MAX_ACCESS_WORK + 1  # and a probe
 
 
@@ -67,6 +71,7 @@ cdef class RdmaLink(Stream):
     cdef libs.ibv_mr* window  # where the reads of the peer's loan land
     cdef char* window_start
     cdef char* window_end
+    cdef Py_ssize_t idle_size  # its part of `idle_bytes`
     cdef int reads
     cdef Py_ssize_t requested, landed
 
@@ -154,12 +159,32 @@ cdef class RdmaLink(Stream):
         return 0
 
     cdef int prepare_fetch(self, char* into, Py_ssize_t room) except -1:
-        if room >= MIN_LOAN:
-            self.open_window(into, room)
+        cdef Py_ssize_t size = min(room, self.max_loan)
+        cdef str slow_path = self.slow_path
+        if self.in_window(into):
+            size = self.window_end - self.window_start
+        self.note_idle(size)
+        if size < MIN_LOAN or idle_bytes > self.max_loan or self.ending is not None:
+            self.close_window()
+        elif not self.open_window(into, size):
+            self.close_window()
+            self.slow_path = slow_path  # the loan may be smaller, or find room by then
         return 0
 
+    cdef void note_idle(self, Py_ssize_t size) noexcept:
+        global idle_bytes
+        idle_bytes += size - self.idle_size
+        self.idle_size = size
+
+    cdef inline bint in_window(self, char* into) noexcept:
+        return self.window and self.window_start <= into < self.window_end
+
+    cdef void close_window(self) noexcept:
+        deregister(&self.window)
+        self.note_idle(0)
+
     cdef bint open_window(self, char* into, Py_ssize_t room) except -1:
-        if not (self.window and self.window_start <= into < self.window_end):
+        if not self.in_window(into):
             deregister(&self.window)
             room = min(room, self.max_loan)
             self.window_start, self.window_end = into, into + room
@@ -169,6 +194,7 @@ cdef class RdmaLink(Stream):
     cdef Py_ssize_t fetch(self, char* into, uint64_t address, uint64_t key,
                           Py_ssize_t size) except -1:
         cdef Py_ssize_t landed
+        self.note_idle(0)
         self.reap()
         if self.ending is not None and not self.landed:
             self.stop_fetch()
@@ -210,8 +236,13 @@ cdef class RdmaLink(Stream):
             if self.reads:
                 self.halt("an RDMA read could not be stopped in any other way")
             self.reads = self.requested = self.landed = 0
-            deregister(&self.window)
+            self.close_window()
         return 0
+
+    cdef int check(self, double now) except -1:
+        if not self.requested:  # the sender has paused, or streams the rest
+            self.close_window()
+        return Stream.check(self, now)
 
     # One-sided access
 
@@ -313,6 +344,7 @@ cdef class RdmaLink(Stream):
         self.reads = self.landed = self.access_work = 0
         drop(&self.loan, ours)
         drop(&self.window, ours)
+        self.note_idle(0)
         while self.accesses:
             access = self.accesses.pop()
             drop(&access.mr, ours)
