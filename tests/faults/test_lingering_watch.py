@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import os
+import time
 
 import pytest
 
@@ -53,6 +54,19 @@ def test_task_that_comes_back_finds_what_arrived_meanwhile(pairs, timeout):
         return [await client.recv(timeout=timeout) for _ in range(3)]
 
     assert asyncio.run(wake_together(pairs, receive_more)) == [[b"0", b"1", b"2"]] * CROWD
+
+
+def test_outer_timeout_does_not_hide_what_arrived_before_the_call(pairs):
+    async def receive_more(client, server):
+        woken.append(client)
+        if len(woken) == CROWD:
+            return time.sleep(0.02)
+        server.send(b"here")
+        async with asyncio.timeout(0.01):
+            return await client.recv()
+
+    woken = []
+    assert asyncio.run(wake_together(pairs, receive_more)).count(b"here") == CROWD - 1
 
 
 @pytest.mark.on_rdma

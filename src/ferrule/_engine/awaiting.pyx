@@ -4,25 +4,28 @@ from libc.stdint cimport uint64_t
 
 from ferrule._engine.channel cimport Channel
 from ferrule._engine.driver cimport Vigil
-from ferrule._engine.share cimport (
-    begin_share, may_sleep_unseen, others_ready, share_end, take_ticket,
-)
+from ferrule._engine.share cimport begin_share, others_ready, share_end, take_ticket
 from ferrule._engine.waiting cimport (
     abandon, channels_to_drive, check_timeout, conclude, finished_among, spin_for, spin_for_any,
 )
 from ferrule._protocol.native cimport monotonic
 from ferrule._protocol.operation cimport Operation
+from ferrule._protocol.receiving cimport Receive
 from ferrule._transports.gather cimport push_all
 
 import asyncio
+
+cdef double LONG_WAIT = 1.0
 
 
 cdef bint leaves_to_driver(Channel channel, Operation operation, double limit) except -1:
     """Whether the task should sleep without taking a turn itself."""
     if limit and channel.waits_in_line(operation):
         return True
+    if limit < LONG_WAIT:  # which might end before the driver reached a message that has arrived
+        return False
     # One turn of another's transfer can take many shares.
-    return may_sleep_unseen(limit) and channel.midway() and not channel.transfers_for(operation)
+    return others_ready() and channel.midway() and not channel.transfers_for(operation)
 
 
 cdef bint hurry(Operation operation, double limit, bint again) except -1:
@@ -65,11 +68,11 @@ async def suspend(list operations, list channels, double limit):
 
 cpdef wait(Operation operation, double limit):
     """Awaited until it has finished or `limit` seconds have passed. It is not cancelled."""
-    cdef Channel channel = operation.channel
-    if operation.finished or channel is None or not (channel.rests() and may_sleep_unseen(limit)):
-        return drive_then_suspend(operation, limit)
-    push_all()
-    return suspend([operation], [channel], limit)
+    cdef bint just_looked = type(operation) is Receive and (<Receive>operation).found_link_dry
+    if just_looked and others_ready() and not operation.finished:
+        push_all()
+        return suspend([operation], [operation.channel], limit)
+    return drive_then_suspend(operation, limit)
 
 
 async def drive_then_suspend(Operation operation, double limit):

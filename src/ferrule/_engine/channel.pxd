@@ -62,7 +62,6 @@ cdef class Channel(Verbs):
     cdef bint favours(self, Operation operation) noexcept
     cdef bint transfers_for(self, Operation operation) noexcept
     cdef bint midway(self) noexcept
-    cdef bint rests(self) noexcept
     cdef bint waits_in_line(self, Operation operation) except -1
 
 

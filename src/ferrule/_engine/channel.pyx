@@ -9,7 +9,6 @@ cimport cython
 from ferrule._protocol.native cimport cpu_relax, monotonic
 from ferrule._protocol.receiving cimport PROBE, Message, Receive
 from ferrule._protocol.session cimport Session
-from ferrule._protocol.system cimport POLLIN
 from ferrule._runtime.bell cimport on_service_thread
 
 import sys
@@ -197,10 +196,6 @@ cdef class Channel(Verbs):
 
     cdef bint midway(self) noexcept:
         return self.outbox.moving is not None or self.reader.transfer is not None
-
-    cdef bint rests(self) noexcept:
-        """Whether its link had nothing more when a task woke, and is still watched for input."""
-        return self.lingerer is not None and self.events == POLLIN and not self.midway()
 
     cdef bint waits_in_line(self, Operation operation) except -1:
         """Whether it is a receive that cannot end until another caller has resumed."""

@@ -9,12 +9,12 @@ from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
 
 from ferrule._engine.channel cimport Channel
-from ferrule._engine.share cimport may_sleep_unseen, share_end, share_left
+from ferrule._engine.share cimport share_end, share_left
 from ferrule._engine.waiting cimport check_timeout, finish, poll_for
 from ferrule._protocol.buffers cimport check_tag, hold_contiguous
 from ferrule._protocol.native cimport monotonic
 from ferrule._protocol.operation cimport Operation
-from ferrule._protocol.receiving cimport INTO, PARTS, WHOLE, Mode
+from ferrule._protocol.receiving cimport INTO, PARTS, WHOLE, Mode, Receive
 
 from ferrule._protocol.operation import finished
 
@@ -95,12 +95,15 @@ cdef class Port:
         """For a task: the message, or an operation to await."""
         cdef uint64_t number = tag_number(tag)
         cdef double limit = seconds(timeout)
-        cdef bint in_vain = self.channel.rests() and may_sleep_unseen(limit)
-        if (self.channel.inbox.mailboxes or not in_vain) and share_left():
+        cdef bint dry = False
+        if share_left():
             contents = take(self.channel, number, self.mode, buffer, limit, True)
             if contents is not None:
                 return contents
-        return self.channel.post(number, self.mode, buffer, True)
+            dry = self.mode != PARTS and self.channel.only_lacks_input()
+        cdef Receive receive = self.channel.post(number, self.mode, buffer, True)
+        receive.found_link_dry = dry
+        return receive
 
     def start_send(self, data, tag, timeout):
         """For a task: None, or an operation to await."""

@@ -4,5 +4,4 @@ cdef void note_driver(int fd) noexcept
 cdef double share_end() noexcept
 cdef bint share_left() noexcept
 cdef bint others_ready() noexcept
-cdef bint may_sleep_unseen(double limit) noexcept
 cdef bint loop_wanted(double now) noexcept

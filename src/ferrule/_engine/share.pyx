@@ -27,7 +27,6 @@ cdef extern from *:
 
 cdef double TURN = 500e-6
 cdef double LEAST_SHARE = 10e-6  # or switching between tasks would take most of the time
-cdef double LONG_WAIT = 1.0
 cdef double LOOK_INTERVAL = 10e-6
 cdef unsigned CALLS_BETWEEN_LOOKS = 8
 
@@ -63,13 +62,6 @@ cdef bint share_left() noexcept:
 
 cdef bint others_ready() noexcept:
     return share.behind
-
-
-cdef bint may_sleep_unseen(double limit) noexcept:
-    """Whether a task that has to give way may do so without a look at its link. A short wait might
-    end before the driver reached a message that has arrived.
-    """
-    return share.behind and limit >= LONG_WAIT
 
 
 cdef bint loop_wanted(double now) noexcept:

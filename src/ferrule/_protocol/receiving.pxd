@@ -18,6 +18,7 @@ cdef class Receive(Operation):
     cdef Py_buffer view
     # When it finishes, its message stays first in the queue until `result` takes it.
     cdef bint holds
+    cdef bint found_link_dry  # as it was made
     cdef bint posted
     cdef object decode
     cdef Receive next
