@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import ferrule
+from tests.faults import by_hand as raw
 from tests.faults import kit
 from tests.faults.kit import PATIENCE, KiB, MiB, connect_to, payload
 
@@ -94,3 +95,34 @@ def shortest_trip(sock):
     """tcpi_min_rtt, in microseconds."""
     info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 152)
     return struct.unpack_from("I", info, 148)[0]
+
+
+def test_tcp_writes_long_bodies_further_into_a_page_than_buffers_start():
+    sent = payload(0, 5 * MiB)
+    with (
+        ferrule.listen("tcp://127.0.0.1:0") as listener,
+        raw.RawClient(listener.address, "tcp") as client,
+        listener.accept(timeout=PATIENCE) as connection,
+    ):
+        send = connection.isend(sent)
+        client.write(raw.frame(raw.WANT, 1))
+        stream = client.sock.makefile("rb")
+        stream.read(struct.unpack("<BH", stream.read(3))[1])  # the greeting's ACCEPT
+        bodies, leads, lead, kind = [], [], 0, None
+        while kind != raw.COMMIT:
+            kind, length, word = struct.unpack("<IIQ", stream.read(16))
+            body = stream.read(length)
+            lead += 16 + length
+            assert kind in (raw.OFFER, raw.STARVED, raw.START, raw.DATA, raw.COMMIT) or (
+                (kind, word) == (raw.WANT, 0)
+            )
+            if kind == raw.DATA:
+                bodies.append(body)
+                leads.append(lead - length)
+                lead = 0
+        stream.close()
+        send.wait(timeout=PATIENCE)
+        connection.abort()
+    assert b"".join(bodies) == sent
+    assert len(leads) > 1
+    assert all(64 + 32 <= lead < 256 for lead in leads)

@@ -26,6 +26,7 @@ cdef class Link:
     cdef bint cheap_peek  # an empty peek makes no system call
     cdef Py_ssize_t min_loan  # smaller pieces are streamed; 0 if the link does not lend
     cdef Py_ssize_t max_loan
+    cdef int headroom  # how much of a write should precede a long body, even if it is padding
     cdef bint registers  # taking up memory for a loan or a fetch is slow, and so is letting it go
     cdef bint fetch_pending  # kept by the protocol: the last fetch returned 0
 

@@ -10,7 +10,7 @@ from posix.uio cimport iovec
 
 from ferrule._protocol.frames cimport (
     COMMIT, DATA, FLUSH, HEADER_SIZE, LOAN, MAX_OFFERS, MAX_SMALL, MESSAGE, OFFER, START, STARVED,
-    WITHDRAW, Header, code_of, cost_of, is_reserved,
+    WANT, WITHDRAW, Header, code_of, cost_of, is_reserved,
 )
 from ferrule._protocol.sending cimport COMMITTED, MOVING, OFFERED, QUEUED
 
@@ -21,6 +21,7 @@ cdef enum:
     BYTES_PER_TURN = 2 << 20
     MAX_PIECES = 128
     MAX_REFUSALS = 3
+    MIN_PADDED = 8 << 10
 
 cdef char zeros[MAX_SMALL]
 cdef uint64_t NO_SERIAL = <uint64_t>-1
@@ -304,6 +305,8 @@ cdef class Outbox:
             send.streams = True
         self.chunk_left = send.run_length(CHUNK, least)
         self.not_lent = self.chunk_left if could_lend and not size else 0
+        while self.chunk_left >= MIN_PADDED and self.spool.size + HEADER_SIZE < self.link.headroom:
+            self.spool.header(WANT, 0, 0)  # no offer has this serial
         self.spool.header(DATA, self.chunk_left, 0)
         self.before_chunk = self.spool.size
         return 0

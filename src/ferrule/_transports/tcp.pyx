@@ -49,6 +49,9 @@ cdef enum:
     LONG_CALL = 64 << 10  # worth releasing the GIL for
     SHORT_PATH = 10  # microseconds there and back, as within a host or between its containers
     MAX_GATHERED = 20 << 10
+    # The kernel's copy can be ten times slower when its target is 1 to 31 bytes further into a page
+    # than its source. A write often starts a page, and large buffers start within 64 bytes of one.
+    HEADROOM = 112
     BURST = 4  # writes that go at once before gathering starts
 
 cdef double BURST_GAP = 10e-6
@@ -74,6 +77,7 @@ cdef class TcpLink(Link):
     def __init__(self, int fd, double peer_timeout, bytes early=b""):
         """Takes over `fd`, which has had `keep_alive`. `early` was read with the greeting."""
         self.name, self.fd, self.peer_timeout = "tcp", fd, peer_timeout
+        self.headroom = HEADROOM
         self.in_flight = True  # the end of the greeting may be
         open_gather(&self.gather, fd)
         self.need_stage()
