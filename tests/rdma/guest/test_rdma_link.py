@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import json
 import os
 import re
 import resource
@@ -108,6 +109,27 @@ def test_loans_that_fit_no_window_of_the_receiver_arrive_whole_and_leave_none_re
                 assert receiving.result() == expected
                 assert kernel_resources() == before
             assert server.stats()["slow_path"] is client.stats()["slow_path"] is None
+
+
+def get_whole(owner, reader, size):
+    memory, into = os.urandom(size), bytearray(size)
+    region = owner.expose(memory)
+    owner.send(region.key)
+    reader.get(reader.recv(timeout=PATIENCE), into, timeout=PATIENCE)
+    assert into == memory
+
+
+@pytest.mark.parametrize("move", [transfer, get_whole])
+def test_large_read_does_not_overrun_a_short_queue_on_its_way(move):
+    with pair() as (client, server):
+        shell("tc qdisc add dev veth0 root netem delay 100ms limit 250")
+        try:
+            move(server, client, 2 << 20)
+            [queue] = json.loads(shell("tc -s -j qdisc show dev veth0"))
+        finally:
+            shell("tc qdisc delete dev veth0 root")
+    assert queue["bytes"] > 2 << 20
+    assert queue["drops"] == 0
 
 
 def test_software_device_is_passed_over_unless_it_is_demanded():

@@ -18,6 +18,7 @@ class RdmaLink(Link):
         slots: int,
         slot_size: int,
         piece_size: int,
+        read_size: int,
         max_loan: int,
         peer_timeout: float,
     ) -> None: ...

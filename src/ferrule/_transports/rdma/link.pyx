@@ -17,7 +17,8 @@ from ferrule._errors import ProtocolError
 
 cdef enum:
     MIN_LOAN = 64 << 10
-    MAX_READS = 2  # of a loan, so that one moves while the next is posted
+    MAX_PIECES = 2  # in flight, so that one moves while the next is posted
+    MAX_READS = 8  # in a piece
     MAX_ACCESS_WORK = 32
 
 cdef double PATIENCE = 2.0  # for transfers in flight, when their memory is wanted back
@@ -26,7 +27,8 @@ cdef double PATIENCE = 2.0  # for transfers in flight, when their memory is want
 # locked memory that other connections need.
 cdef Py_ssize_t idle_bytes = 0
 
-SEND_DEPTH = MAX_SENDS + MAX_READS + MAX_ACCESS_WORK + 1  # and a probe
+# Accesses stop at MAX_PIECES' worth of bytes, which the last may exceed by a piece. One is a probe.
+SEND_DEPTH = MAX_SENDS + (2 * MAX_PIECES + 1) * MAX_READS + MAX_ACCESS_WORK + 1
 
 
 cdef void deregister(libs.ibv_mr** holder) noexcept:
@@ -54,8 +56,8 @@ cdef class Access:
     cdef uint64_t address
     cdef uint32_t key
     cdef Py_ssize_t unposted
-    cdef int opcode, number, in_flight
-    cdef bint unfenced
+    cdef int number, in_flight
+    cdef bint writing, unfenced
 
     cdef inline bint done(self) noexcept:
         return not (self.unposted or self.unfenced or self.in_flight)
@@ -63,7 +65,7 @@ cdef class Access:
 
 @cython.final
 cdef class RdmaLink(Stream):
-    cdef Py_ssize_t piece_size
+    cdef Py_ssize_t piece_size, read_size
     cdef bint iwarp
     cdef int sink_access
 
@@ -72,7 +74,7 @@ cdef class RdmaLink(Stream):
     cdef char* window_start
     cdef char* window_end
     cdef Py_ssize_t idle_size  # its part of `idle_bytes`
-    cdef int reads
+    cdef int fetches  # pieces in flight
     cdef Py_ssize_t requested, landed
 
     cdef set shared
@@ -81,9 +83,9 @@ cdef class RdmaLink(Stream):
     cdef Py_ssize_t access_bytes
 
     def __init__(self, QueuePair pair not None, *arguments, Py_ssize_t piece_size,
-                 Py_ssize_t max_loan, **settings):
+                 Py_ssize_t read_size, Py_ssize_t max_loan, **settings):
         self.shared, self.accesses = set(), []
-        self.piece_size = piece_size
+        self.piece_size, self.read_size = min(piece_size, MAX_READS * read_size), read_size
         self.min_loan, self.max_loan = MIN_LOAN, max(max_loan, MIN_LOAN)
         self.registers = True
         self.iwarp = pair.domain.device.iwarp
@@ -102,8 +104,8 @@ cdef class RdmaLink(Stream):
                 if access.number == <int>(detail & 0xFFFF):
                     access.in_flight -= 1
             self.post_accesses()
-        elif self.reads:
-            self.reads -= 1
+        elif self.fetches:
+            self.fetches -= 1
             self.landed += detail
         return 0
 
@@ -113,7 +115,7 @@ cdef class RdmaLink(Stream):
             if access.done():
                 return True
         # Input has to wait behind a fetch, whose reads are sure to wake the sleeper.
-        return self.landed or (self.arrival_count and not self.reads)
+        return self.landed or (self.arrival_count and not self.fetches)
 
     cdef libs.ibv_mr* register(self, char* data, Py_ssize_t size, int access) except? NULL:
         cdef libs.ibv_pd* pd = self.pair.domain.pd
@@ -137,6 +139,24 @@ cdef class RdmaLink(Stream):
         except ProtocolError:  # which has ended the link; the caller must still get its memory
             return False
         return True
+
+    cdef int post_reads(self, uint64_t ticket, char* into, Py_ssize_t size, uint32_t local_key,
+                        uint64_t address, uint32_t key) except -1:
+        """One piece. Its reads complete in order, so only the last is signalled."""
+        cdef libs.ibv_send_wr work[MAX_READS]
+        cdef libs.ibv_sge parts[MAX_READS]
+        cdef Py_ssize_t start
+        cdef int index
+        for index in range((size - 1) // self.read_size + 1):
+            start = index * self.read_size
+            parts[index] = libs.ibv_sge(
+                <size_t>(into + start), min(size - start, self.read_size), local_key
+            )
+            describe_transfer(&work[index], &parts[index], ticket, libs.IBV_WR_RDMA_READ,
+                              address + start, key)
+            if index:
+                work[index - 1].next, work[index - 1].send_flags = &work[index], 0
+        return self.post(work)
 
     # Loans
 
@@ -202,7 +222,7 @@ cdef class RdmaLink(Stream):
         if self.ending is None:
             if not self.open_window(into, size):
                 return REFUSED
-            self.post_reads(into, min(into + size, self.window_end), address, key)
+            self.post_fetches(into, min(into + size, self.window_end), address, key)
         landed, self.landed = self.landed, 0
         self.requested -= landed
         if into + landed == self.window_end and landed < size:
@@ -210,32 +230,26 @@ cdef class RdmaLink(Stream):
             return landed + max(0, self.fetch(into + landed, address + landed, key, size - landed))
         return landed
 
-    cdef int post_reads(self, char* into, char* end, uint64_t address, uint32_t key) except -1:
-        cdef libs.ibv_send_wr work[MAX_READS]
-        cdef libs.ibv_sge parts[MAX_READS]
-        cdef Py_ssize_t size
-        cdef int count = 0
-        while self.reads < MAX_READS and into + self.requested < end:
-            size = min(end - into - self.requested, self.piece_size)
-            parts[count] = libs.ibv_sge(<size_t>(into + self.requested), size, self.window.lkey)
-            describe_transfer(&work[count], &parts[count], <uint64_t>size << 8 | FETCHED,
-                              libs.IBV_WR_RDMA_READ, address + self.requested, key)
-            if count:
-                work[count - 1].next = &work[count]
-            count += 1
+    cdef int post_fetches(self, char* into, char* end, uint64_t address, uint32_t key) except -1:
+        cdef Py_ssize_t start, size
+        while self.fetches < MAX_PIECES and into + self.requested < end:
+            start = self.requested
+            size = min(end - into - start, self.piece_size)
             self.requested += size
-            self.reads += 1
-        return self.post(work) if count else 0
+            self.fetches += 1
+            self.post_reads(<uint64_t>size << 8 | FETCHED, into + start, size, self.window.lkey,
+                            address + start, key)
+        return 0
 
     cdef int stop_fetch(self) except -1:
         cdef double deadline = monotonic() + PATIENCE
         try:
-            while self.reads and self.linger(deadline):
+            while self.fetches and self.linger(deadline):
                 pass
         finally:
-            if self.reads:
+            if self.fetches:
                 self.halt("an RDMA read could not be stopped in any other way")
-            self.reads = self.requested = self.landed = 0
+            self.fetches = self.requested = self.landed = 0
             self.close_window()
         return 0
 
@@ -274,8 +288,7 @@ cdef class RdmaLink(Stream):
         if not access.mr:
             return False
         access.owner, access.local, access.unposted = owner, local, size
-        access.address, access.key = address, key
-        access.opcode = libs.IBV_WR_RDMA_WRITE if writing else libs.IBV_WR_RDMA_READ
+        access.address, access.key, access.writing = address, key, writing
         access.unfenced = writing and self.iwarp  # where a write completes before it arrives
         # They complete in order, so a number is never met again while it is in flight.
         access.number = self.next_access = (self.next_access + 1) & 0xFFFF
@@ -290,16 +303,19 @@ cdef class RdmaLink(Stream):
         for access in self.accesses:
             while access.unposted or access.unfenced:
                 if (self.ending is not None or self.access_work == MAX_ACCESS_WORK
-                        or self.access_bytes >= MAX_READS * self.piece_size):
+                        or self.access_bytes >= MAX_PIECES * self.piece_size):
                     return 0
                 count = min(access.unposted, self.piece_size)
                 ticket = (<uint64_t>count << 16 | access.number) << 8 | ACCESSED
-                if count:
-                    self.post_transfer(ticket, access.opcode, access.local, count,
-                                       access.mr.lkey, access.address, access.key)
-                else:
+                if not count:
                     self.post_fence(ticket)
                     access.unfenced = False
+                elif access.writing:
+                    self.post_transfer(ticket, libs.IBV_WR_RDMA_WRITE, access.local, count,
+                                       access.mr.lkey, access.address, access.key)
+                else:
+                    self.post_reads(ticket, access.local, count, access.mr.lkey, access.address,
+                                    access.key)
                 access.local += count
                 access.address += count
                 access.unposted -= count
@@ -341,7 +357,7 @@ cdef class RdmaLink(Stream):
         cdef Registration registration
         cdef Access access
         Stream.forget(self, ours)
-        self.reads = self.landed = self.access_work = 0
+        self.fetches = self.landed = self.access_work = 0
         drop(&self.loan, ours)
         drop(&self.window, ours)
         self.note_idle(0)

@@ -35,6 +35,17 @@ AMPLE = Slots(32, 16, 4096)
 FRUGAL = Slots(16, 8, 1024)  # about 300 connections fit in the usual limit of 8 MiB
 
 
+class Pace(NamedTuple):
+    piece_size: int  # for each completion
+    read_size: int
+
+
+ON_ADAPTER = Pace(4 << 20, 4 << 20)
+# Soft-RoCE starts a read when at most 128 packets are due, and answers it in one burst, which can
+# overrun the network's queues. So reads are short, and many are posted together to spare wake-ups.
+IN_SOFTWARE = Pace(512 << 10, 64 << 10)
+
+
 def header_for(options: Options) -> FerruleHeader:
     return FerruleHeader(options.max_message_size, options.max_buffered)
 
@@ -73,8 +84,7 @@ def _prepare(endpoint: Endpoint, options: Options, *, client: bool) -> RdmaLink:
     memory = endpoint.hold(verbs.Memory(domain, mmap.mmap(-1, slots.memory), access))
     pair = endpoint.attach(endpoint.hold(verbs.QueuePair(domain, SEND_DEPTH, slots.receive)))
     software = sysfs.is_software(endpoint.device.name)
-    # Software devices drop packets when much is asked for at once.
-    piece_size = 256 << 10 if software else 4 << 20
+    pace = IN_SOFTWARE if software else ON_ADAPTER
     return RdmaLink(
         pair,
         memory,
@@ -83,7 +93,8 @@ def _prepare(endpoint: Endpoint, options: Options, *, client: bool) -> RdmaLink:
         software=software,
         slots=slots.receive,
         slot_size=slots.size,
-        piece_size=min(piece_size, endpoint.max_transfer),
+        piece_size=min(pace.piece_size, endpoint.max_transfer),
+        read_size=pace.read_size,
         max_loan=min(limit // 8, 64 << 20),
         peer_timeout=options.peer_timeout,
     )
