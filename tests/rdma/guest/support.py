@@ -6,7 +6,9 @@ import os
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import ferrule
 from ferrule._protocol.operation import Callback
 from ferrule._runtime.reactor import get_reactor
 from ferrule._runtime.tasks import Job, submit
@@ -43,6 +45,23 @@ def eventually(condition):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
     return value
+
+
+def connect_to(listener, source=B, **options):
+    with ThreadPoolExecutor() as pool:
+        accepted = pool.submit(listener.accept, timeout=PATIENCE)
+        return ferrule.connect(listener.address, source=source, **options), accepted.result()
+
+
+@contextlib.contextmanager
+def pair(address=f"rdma://{A}:0", **options):
+    with ferrule.listen(address, **options) as listener:
+        client, server = connect_to(listener, **options)
+    try:
+        yield client, server
+    finally:
+        client.abort()
+        server.abort()
 
 
 def shell(command):

@@ -27,30 +27,15 @@ from tests.rdma.guest.support import (
     PROVIDER,
     A,
     B,
+    connect_to,
     eventually,
     kernel_resources,
     output_of,
+    pair,
     program,
     shell,
     spare_device,
 )
-
-
-def connect_to(listener, source=B, **options):
-    with ThreadPoolExecutor() as pool:
-        accepted = pool.submit(listener.accept, timeout=PATIENCE)
-        return ferrule.connect(listener.address, source=source, **options), accepted.result()
-
-
-@contextlib.contextmanager
-def pair(address=f"rdma://{A}:0", **options):
-    with ferrule.listen(address, **options) as listener:
-        client, server = connect_to(listener, **options)
-    try:
-        yield client, server
-    finally:
-        client.abort()
-        server.abort()
 
 
 def locked_kib():

@@ -289,7 +289,9 @@ cdef class RdmaLink(Stream):
             return False
         access.owner, access.local, access.unposted = owner, local, size
         access.address, access.key, access.writing = address, key, writing
-        access.unfenced = writing and self.iwarp  # where a write completes before it arrives
+        # On iWARP a write completes before it arrives. Soft-RoCE can call a read a success as it
+        # gives up on it, and fails only what follows.
+        access.unfenced = writing if self.iwarp else self.software and not writing
         # They complete in order, so a number is never met again while it is in flight.
         access.number = self.next_access = (self.next_access + 1) & 0xFFFF
         self.accesses.append(access)
