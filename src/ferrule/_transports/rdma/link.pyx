@@ -19,7 +19,7 @@ cdef enum:
     MIN_LOAN = 64 << 10
     MAX_PIECES = 2  # in flight, so that one moves while the next is posted
     MAX_READS = 8  # in a piece
-    MAX_ACCESS_WORK = 32
+    MAX_ACCESS_WORK = 30
 
 cdef double PATIENCE = 2.0  # for transfers in flight, when their memory is wanted back
 
@@ -27,8 +27,8 @@ cdef double PATIENCE = 2.0  # for transfers in flight, when their memory is want
 # locked memory that other connections need.
 cdef Py_ssize_t idle_bytes = 0
 
-# Accesses stop at MAX_PIECES' worth of bytes, which the last may exceed by a piece. One is a probe.
-SEND_DEPTH = MAX_SENDS + (2 * MAX_PIECES + 1) * MAX_READS + MAX_ACCESS_WORK + 1
+# With the receives this stays under 128, since drivers lock queues in powers of two.
+SEND_DEPTH = MAX_SENDS + MAX_PIECES * MAX_READS + MAX_ACCESS_WORK + 1  # and a probe
 
 
 cdef void deregister(libs.ibv_mr** holder) noexcept:
@@ -98,7 +98,7 @@ cdef class RdmaLink(Stream):
         cdef Access access
         self.heard = True
         if kind == ACCESSED:
-            self.access_work -= 1
+            self.access_work -= self.work_for(detail >> 16)
             self.access_bytes -= detail >> 16
             for access in self.accesses:
                 if access.number == <int>(detail & 0xFFFF):
@@ -140,6 +140,10 @@ cdef class RdmaLink(Stream):
             return False
         return True
 
+    cdef inline int work_for(self, Py_ssize_t size) noexcept:
+        """The most work requests that a piece takes."""
+        return max(size - 1, 0) // self.read_size + 1
+
     cdef int post_reads(self, uint64_t ticket, char* into, Py_ssize_t size, uint32_t local_key,
                         uint64_t address, uint32_t key) except -1:
         """One piece. Its reads complete in order, so only the last is signalled."""
@@ -147,7 +151,7 @@ cdef class RdmaLink(Stream):
         cdef libs.ibv_sge parts[MAX_READS]
         cdef Py_ssize_t start
         cdef int index
-        for index in range((size - 1) // self.read_size + 1):
+        for index in range(self.work_for(size)):
             start = index * self.read_size
             parts[index] = libs.ibv_sge(
                 <size_t>(into + start), min(size - start, self.read_size), local_key
@@ -304,10 +308,10 @@ cdef class RdmaLink(Stream):
         cdef uint64_t ticket
         for access in self.accesses:
             while access.unposted or access.unfenced:
-                if (self.ending is not None or self.access_work == MAX_ACCESS_WORK
-                        or self.access_bytes >= MAX_PIECES * self.piece_size):
-                    return 0
                 count = min(access.unposted, self.piece_size)
+                if (self.ending is not None or self.access_bytes >= MAX_PIECES * self.piece_size
+                        or self.access_work + self.work_for(count) > MAX_ACCESS_WORK):
+                    return 0
                 ticket = (<uint64_t>count << 16 | access.number) << 8 | ACCESSED
                 if not count:
                     self.post_fence(ticket)
@@ -322,7 +326,7 @@ cdef class RdmaLink(Stream):
                 access.address += count
                 access.unposted -= count
                 access.in_flight += 1
-                self.access_work += 1
+                self.access_work += self.work_for(count)
                 self.access_bytes += count
         return 0
 
