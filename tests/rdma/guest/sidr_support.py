@@ -11,7 +11,7 @@ from ferrule._protocol.rdmacm import PortSpace
 from ferrule._runtime.reactor import get_reactor
 from ferrule._transports.rdma import cm, sidr, starting
 from ferrule._transports.rdma.manager import Manager
-from tests.rdma.guest.support import PATIENCE, A, B, call, eventually, run, shell
+from tests.rdma.guest.support import PATIENCE, A, B, call, eventually, netem, run, shell
 
 
 class BareHeader(Header):
@@ -69,14 +69,8 @@ def no_id_left():
     eventually(lambda: open_ids() <= before)
 
 
-@contextlib.contextmanager
 def losing(percent, *interfaces):
-    """Drops packets that leave the guest's veth0, which is A's, or veth1, which is B's."""
-    with contextlib.ExitStack() as undo:
-        for interface in interfaces:
-            shell(f"tc qdisc add dev {interface} root netem loss {percent}% limit 100000")
-            undo.callback(shell, f"tc qdisc del dev {interface} root")
-        yield
+    return netem(f"loss {percent}% limit 100000", *interfaces)
 
 
 def packets_dropped(interface):

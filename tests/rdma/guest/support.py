@@ -70,6 +70,16 @@ def shell(command):
     ).stdout
 
 
+@contextlib.contextmanager
+def netem(rule, *interfaces):
+    """Applies to packets that leave the guest's veth0, which is A's, or veth1, which is B's."""
+    with contextlib.ExitStack() as undo:
+        for interface in interfaces:
+            shell(f"tc qdisc add dev {interface} root netem {rule}")
+            undo.callback(shell, f"tc qdisc delete dev {interface} root")
+        yield
+
+
 def kernel_resources():
     """How many of each thing the kernel holds, over all devices."""
     devices = json.loads(shell("rdma --json resource"))

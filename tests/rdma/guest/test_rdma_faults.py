@@ -17,7 +17,7 @@ from tests.faults import interrupting, kit
 from tests.faults.by_hand import Greeter, dial
 from tests.faults.kit import PATIENCE, KiB, MiB, background, error_of, payload
 from tests.faults.puppet import Puppet
-from tests.rdma.guest.support import A, B, shell
+from tests.rdma.guest.support import A, B, netem
 
 ADDRESS = f"rdma://{A}:0"
 
@@ -102,16 +102,13 @@ def test_connection_that_is_collected_in_mid_transfer_delivers_and_closes():
 
 
 def test_network_that_goes_in_mid_transfer_is_noticed_by_both_sides():
-    with contextlib.ExitStack() as stack:
-        client, server = pair(peer_timeout=2)
-        transfer = (
-            client.isend(bytes(48 * MiB)),
-            server.irecv_into(buffer := bytearray(b"x") * 48 * MiB),
-        )
-        kit.eventually(lambda: buffer[0] == 0)
-        for device in ("veth0", "veth1"):
-            shell(f"tc qdisc add dev {device} root netem loss 100%")
-            stack.callback(shell, f"tc qdisc delete dev {device} root")
+    client, server = pair(peer_timeout=2)
+    transfer = (
+        client.isend(bytes(48 * MiB)),
+        server.irecv_into(buffer := bytearray(b"x") * 48 * MiB),
+    )
+    kit.eventually(lambda: buffer[0] == 0)
+    with netem("loss 100%", "veth0", "veth1"):
         cut, used = time.monotonic(), time.thread_time()
         for operation in reversed(transfer):  # the receiver first, which has reads in flight
             assert type(error_of(operation.wait, timeout=PATIENCE)) is ferrule.PeerLost

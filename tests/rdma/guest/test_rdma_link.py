@@ -30,6 +30,7 @@ from tests.rdma.guest.support import (
     connect_to,
     eventually,
     kernel_resources,
+    netem,
     output_of,
     pair,
     program,
@@ -106,13 +107,9 @@ def get_whole(owner, reader, size):
 
 @pytest.mark.parametrize("move", [transfer, get_whole])
 def test_large_read_does_not_overrun_a_short_queue_on_its_way(move):
-    with pair() as (client, server):
-        shell("tc qdisc add dev veth0 root netem delay 100ms limit 250")
-        try:
-            move(server, client, 2 << 20)
-            [queue] = json.loads(shell("tc -s -j qdisc show dev veth0"))
-        finally:
-            shell("tc qdisc delete dev veth0 root")
+    with pair() as (client, server), netem("delay 100ms limit 250", "veth0"):
+        move(server, client, 2 << 20)
+        [queue] = json.loads(shell("tc -s -j qdisc show dev veth0"))
     assert queue["bytes"] > 2 << 20
     assert queue["drops"] == 0
 
@@ -343,16 +340,10 @@ def test_stopped_peer_is_alive_and_a_killed_one_is_lost():
 
 
 def test_unreachable_host_is_noticed():
-    with pair(peer_timeout=2) as (client, server):
-        for device in ("veth0", "veth1"):
-            shell(f"tc qdisc add dev {device} root netem loss 100%")
-        try:
-            for connection in (client, server):
-                with pytest.raises(ferrule.PeerLost, match="has not answered"):
-                    connection.recv(timeout=PATIENCE)
-        finally:
-            for device in ("veth0", "veth1"):
-                shell(f"tc qdisc delete dev {device} root")
+    with pair(peer_timeout=2) as (client, server), netem("loss 100%", "veth0", "veth1"):
+        for connection in (client, server):
+            with pytest.raises(ferrule.PeerLost, match="has not answered"):
+                connection.recv(timeout=PATIENCE)
 
 
 def test_removed_device_ends_its_connections_and_the_removal_finishes():

@@ -9,7 +9,7 @@ import pytest
 import ferrule
 from tests.contract.fronts import outcome, payload
 from tests.contract.remote import Remote
-from tests.rdma.guest.support import PATIENCE, A, B, eventually, kernel_resources, pair, shell
+from tests.rdma.guest.support import PATIENCE, A, B, eventually, kernel_resources, netem, pair
 
 SIZE = 1_300_000
 
@@ -85,26 +85,32 @@ def test_registrations_end_with_the_access_the_region_and_the_connection(remote,
     eventually(lambda: kernel_resources()["mr"] == before - 3)  # each side's slots, and `region`
 
 
+@contextlib.contextmanager
+def backlog_of(packets):
+    setting = Path("/proc/sys/net/core/netdev_max_backlog")
+    usual = setting.read_text()
+    setting.write_text(str(packets))
+    try:
+        yield
+    finally:
+        setting.write_text(usual)
+
+
 def test_get_has_every_byte_or_fails_when_the_network_queue_overflows():
     """Linux 6.1's Soft-RoCE then ends queue pairs, and reports the read under way as a success."""
-    backlog, data = Path("/proc/sys/net/core/netdev_max_backlog"), payload(64 << 10)
+    data = payload(64 << 10)
     with contextlib.ExitStack() as stack:
         ends = [stack.enter_context(pair()) for _ in range(8)]
         regions = [stack.enter_context(owner.expose(data)) for _, owner in ends]
         for (reader, owner), region in zip(ends, regions, strict=True):
             owner.send(region.key)
             reader.recv(timeout=PATIENCE)
-        usual, gets = backlog.read_text(), []
-        shell("tc qdisc add dev veth1 root netem slot 500ms")  # requests then arrive together
-        backlog.write_text("100")
-        try:
+        gets = []
+        with netem("slot 500ms", "veth1"), backlog_of(100):  # requests then arrive together
             for (reader, _), region in list(zip(ends, regions, strict=True)) * 12:
                 with contextlib.suppress(ferrule.PeerLost):
                     gets.append((into := bytearray(len(data)), reader.iget(region.key, into)))
             time.sleep(2)
-        finally:
-            backlog.write_text(usual)
-            shell("tc qdisc delete dev veth1 root")
         for into, get in gets:
             with contextlib.suppress(ferrule.PeerLost):
                 get.wait(timeout=PATIENCE)
