@@ -1,6 +1,7 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
+from ferrule._engine.patience cimport Backoff, Patience
 from ferrule._protocol.operation cimport Operation, Waiter
 from ferrule._protocol.verbs cimport Verbs
 
@@ -8,11 +9,6 @@ from ferrule._protocol.verbs cimport Verbs
 cdef extern from "<semaphore.h>" nogil:
     ctypedef struct sem_t:
         pass
-
-
-cdef struct Backoff:
-    int misses
-    int skips
 
 
 cdef class Watcher(Waiter):
@@ -43,10 +39,9 @@ cdef class Channel(Verbs):
     cdef double next_check
 
     cdef void* latest  # the operation of the latest call to wait or receive; only compared
-    cdef double spin
     cdef double check_interval
     cdef Backoff glances
-    cdef Backoff spins
+    cdef Patience patience
     cdef object __weakref__
 
     cdef int attend(self) except -1
@@ -63,19 +58,3 @@ cdef class Channel(Verbs):
     cdef bint transfers_for(self, Operation operation) noexcept
     cdef bint midway(self) noexcept
     cdef bint waits_in_line(self, Operation operation) except -1
-
-
-cdef inline bint worth_trying(Backoff* backoff) noexcept:
-    if backoff.skips:
-        backoff.skips -= 1
-        return False
-    return True
-
-
-cdef inline void note_outcome(Backoff* backoff, bint hit) noexcept:
-    """Polling that keeps missing is tried less and less, down to once in 128 waits."""
-    if hit:
-        backoff.misses = 0
-    else:
-        backoff.misses = min(backoff.misses + 1, 9)
-        backoff.skips = (1 << backoff.misses >> 2) - (backoff.misses > 1)

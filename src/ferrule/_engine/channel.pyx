@@ -6,6 +6,7 @@ who leaves the lock arms the link again, or tells the watchers that there is wor
 
 cimport cython
 
+from ferrule._engine.patience cimport note_outcome, worth_trying
 from ferrule._protocol.native cimport cpu_relax, monotonic
 from ferrule._protocol.receiving cimport PROBE, Message, Receive
 from ferrule._protocol.session cimport Session
@@ -67,7 +68,7 @@ cdef class Channel(Verbs):
         self.steward = steward
         self.call_soon = call_soon
         self.watchers, self.sleepers = [], []
-        self.spin = options.spin
+        self.patience = Patience(options.spin)
         self.check_interval = min(1.0, options.peer_timeout / 4)
 
     cdef bint locked_here(self) noexcept:
@@ -208,11 +209,11 @@ cdef class Channel(Verbs):
         first = self.inbox.find(receive.tag).receiver
         return first is not receive and first.holds
 
-    cdef int await_input(self, double patience) except -1:
+    cdef int await_input(self, double limit) except -1:
         cdef char* data
         cdef double deadline = 0
         self.attend()
-        if not self.link.cheap_peek or patience <= 0 or self.link.peek(&data):
+        if not self.link.cheap_peek or limit <= 0 or self.link.peek(&data):
             return 0
         if not worth_trying(&self.glances):
             return 0
@@ -223,7 +224,7 @@ cdef class Channel(Verbs):
                     note_outcome(&self.glances, True)
                     return 0
             if deadline == 0:
-                deadline = monotonic() + min(patience, self.spin, GLANCE)
+                deadline = monotonic() + min(limit, self.patience.spin, GLANCE)
             elif monotonic() > deadline:
                 note_outcome(&self.glances, False)
                 return 0

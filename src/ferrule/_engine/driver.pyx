@@ -61,6 +61,7 @@ cdef class Driver(Poller):
         if channel.lingerer is self:  # no task came back for it
             return channel.remove_watcher(self)
         channel.attend()
+        channel.patience.note_woken(monotonic())
         channel.drive(None, woken)
         while others > 0 and channel.inbox.handed_over and monotonic() < deadline:
             channel.drive(None, False)

@@ -82,6 +82,7 @@ cdef class Sleeper(Watcher):
                 for channel in channels:
                     channel.remove_watcher(self)
             for index, channel in enumerate(channels):
+                channel.patience.note_woken(monotonic())
                 channel.drive(operations[0] if len(operations) == 1 else None,
                               fds[index + 1].revents != 0)
         finally:

@@ -5,7 +5,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
 
-from ferrule._engine.channel cimport note_outcome, worth_trying
+from ferrule._engine.patience cimport Patience
 from ferrule._engine.share cimport loop_wanted
 from ferrule._engine.sleeper cimport this_thread
 from ferrule._engine.yielding cimport let_others_run, take_breath
@@ -14,7 +14,7 @@ from ferrule._transports.gather cimport push_all
 
 cdef Py_ssize_t FEW = 8
 cdef int SPIN_MIDWAY = 4
-cdef int LOST_THE_CORE = 20  # times `spin`; polling that took so long was no better than sleeping
+cdef double LOOK_INTERVAL = 50e-6  # at operations that another thread may have finished
 cdef double MAX_POLL = 100e-6  # without an operation, and so without a look at signals
 
 
@@ -35,61 +35,59 @@ cpdef double check_timeout(timeout) except -1:
 cdef object poll_for(Channel channel, uint64_t tag, Mode mode, Py_buffer* view, double limit,
                      bint task):
     """After `take` has failed: the message, if it comes soon and needs no operation, or None."""
+    cdef Patience patience = channel.patience
     cdef double start, now
-    limit = min(limit, channel.spin, MAX_POLL)
-    if limit <= 0 or channel.spins.skips or not channel.only_lacks_input():
+    limit = min(limit, patience.spin, MAX_POLL)
+    if limit <= 0 or patience.backoff.skips or patience.stretch or not channel.only_lacks_input():
         return None
     push_all()
     start = now = monotonic()
-    while now - start < limit:
+    while now - start <= limit:
         if task and loop_wanted(now):
             return None
         let_others_run(now, start)
         contents = channel.take(tag, mode, view, 0)
         now = monotonic()
         if contents is not None or not channel.only_lacks_input():
-            note_outcome(&channel.spins, now - start < LOST_THE_CORE * channel.spin)
+            patience.note_hit(now - start)
             return contents
-    if limit == channel.spin:
-        note_outcome(&channel.spins, False)
-        channel.spins.skips += 1  # for the wait that follows
+    if limit == patience.spin:
+        patience.note_giving_up(start, now)
+        patience.backoff.skips += 1  # for the wait that follows
     return None
 
 
 cdef bint spin_for(Operation operation, double deadline, bint task) except -1:
-    """Drives the channel until nothing has moved for its `spin`, or what moves is left to another
-    waiter. Returns whether it finished.
+    """Drives the channel until nothing has moved for as long as it may poll, or what moves is left
+    to another waiter. Returns whether it finished.
     """
     cdef Channel channel = operation.channel
+    cdef Patience patience = channel.patience
     cdef uint64_t moves = channel.moves
-    cdef double now, idle_since = 0
-    cdef bint polled = False, midway = False
+    cdef double now, idle_since = 0, allowance = 0
     while True:
         channel.attend()
         channel.drive(operation, False)
         now = monotonic()
-        if polled and (operation.finished or channel.moves != moves):
-            note_outcome(&channel.spins, now - idle_since < LOST_THE_CORE * channel.spin)
-            polled = False
-        if operation.finished or now >= deadline:
-            return operation.finished
-        if channel.moves != moves:
-            if not channel.favours(operation):
-                return False
-            moves = channel.moves
+        if operation.finished or channel.moves != moves:
+            if idle_since:
+                patience.note_hit(now - idle_since)
+            if operation.finished or now >= deadline or not channel.favours(operation):
+                return operation.finished
+            moves, idle_since = channel.moves, 0
             take_breath(now)
             continue
-        if not polled:
-            push_all()
-            # A large message is known to be on its way, and sleeping would stall both sides.
-            midway = channel.midway()
-            if channel.spin == 0 or not (midway or worth_trying(&channel.spins)):
+        if not idle_since:
+            if now >= deadline:
                 return False
-            polled, idle_since = True, now
-        elif now - idle_since > channel.spin * (SPIN_MIDWAY if midway else 1):
-            note_outcome(&channel.spins, False)
-            return False
-        if task and loop_wanted(now):
+            push_all()
+            idle_since = now
+            if channel.midway():  # more is known to be on its way, and a sleep would stall both
+                allowance = max(SPIN_MIDWAY * patience.spin, patience.stretch)
+            else:
+                allowance = patience.allowance()
+        if now >= min(deadline, idle_since + allowance) or (task and loop_wanted(now)):
+            patience.note_giving_up(idle_since, now)
             return False
         let_others_run(now, idle_since)
 
@@ -116,28 +114,36 @@ cdef list channels_to_drive(list operations):
 cdef list spin_for_any(list operations, list channels, double deadline, bint task):
     """Returns the operations that have finished."""
     cdef Channel channel
-    cdef double now, idle_since = monotonic(), spin = 0
+    cdef double now, idle_since = 0, allowance = 0, next_look = monotonic() + LOOK_INTERVAL
     cdef bint moved
     push_all()
-    for channel in channels:
-        spin = max(spin, channel.spin)
     while True:
         moved = False
+        now = monotonic()
         for channel in channels:
             if channel.try_drive():
                 channel.attend()
                 moved = True
-        now = monotonic()
-        if moved or now >= min(deadline, idle_since + spin):
+                if idle_since:
+                    channel.patience.note_hit(now - idle_since)
+        if moved or now >= next_look:
             finished = finished_among(operations)
-            if finished or not moved or now >= deadline:
+            if finished or now >= deadline:
                 return finished
-            idle_since = now
+            next_look = monotonic() + LOOK_INTERVAL
+        if moved:
+            idle_since = 0
             take_breath(now)
-        elif task and loop_wanted(now):
+            continue
+        if not idle_since:
+            idle_since, allowance = now, 0
+            for channel in channels:
+                allowance = max(allowance, channel.patience.allowance())
+        if now >= min(deadline, idle_since + allowance) or (task and loop_wanted(now)):
+            for channel in channels:
+                channel.patience.note_giving_up(idle_since, now)
             return finished_among(operations)
-        else:
-            let_others_run(now, idle_since)
+        let_others_run(now, idle_since)
 
 
 cpdef bint wait(Operation operation, double limit) except -1:

@@ -122,7 +122,7 @@ cdef class Verbs(Session):
         finally:
             self.leave()
 
-    cdef object take(self, uint64_t tag, Mode mode, Py_buffer* view, double patience):
+    cdef object take(self, uint64_t tag, Mode mode, Py_buffer* view, double limit):
         """Returns the next message if it needs no operation, or else None."""
         cdef Mailbox box
         self.enter()
@@ -134,7 +134,7 @@ cdef class Verbs(Session):
             if box is None:
                 if self.over or mode == PARTS or not self.reader.between_frames():
                     return None
-                contents = self.take_from_link(tag, mode, view, patience)
+                contents = self.take_from_link(tag, mode, view, limit)
             elif box.receiver is not None or not box.message.whole:
                 return None
             elif mode == INTO and box.message.size > view.len:
@@ -153,15 +153,15 @@ cdef class Verbs(Session):
             self.outbox.writing() or self.outbox.moving is not None or self.access.busy
         )
 
-    cdef object take_from_link(self, uint64_t tag, Mode mode, Py_buffer* view, double patience):
+    cdef object take_from_link(self, uint64_t tag, Mode mode, Py_buffer* view, double limit):
         try:
-            self.await_input(patience)
+            self.await_input(limit)
             return self.reader.take_at_once(tag, mode, view)
         except (OSError, MemoryError) as error:
             self.on_fault(error)
             return None
 
-    cdef int await_input(self, double patience) except -1:
+    cdef int await_input(self, double limit) except -1:
         """A subclass with a clock may poll the link here, for a moment."""
         return 0
 

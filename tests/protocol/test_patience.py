@@ -1,0 +1,89 @@
+"""How long waits poll, with made-up times in microseconds."""
+
+import random
+
+import pytest
+
+from ferrule._engine.patience import Patience
+
+SPIN = 50
+
+
+class Side:
+    def __init__(self, wake_up):
+        self.patience, self.wake_up = Patience(SPIN), wake_up
+        self.polled = self.waited = self.sleeps = 0
+
+    def wait(self, seconds):
+        """For a message that comes so much later. Returns how long after that it resumes."""
+        allowance, start = self.patience.allowance(), 1 + self.waited
+        self.polled += min(seconds, allowance)
+        self.waited += seconds
+        if seconds <= allowance:
+            self.patience.note_hit(seconds)
+            return 0
+        delay = self.wake_up()
+        self.sleeps += 1
+        self.patience.note_giving_up(start, start + allowance + 0.1)
+        self.patience.note_woken(start + seconds + delay)
+        return delay
+
+    def share_polled(self, gaps):
+        self.polled = self.waited = 0
+        for gap in gaps:
+            self.wait(gap)
+        return self.polled / self.waited
+
+
+def sleeps_in_ping_pong(sides, trips, first_delay):
+    delay, before = first_delay, sum(side.sleeps for side in sides)
+    for side in sides * trips:
+        delay = side.wait(10 + delay)
+    return sum(side.sleeps for side in sides) - before
+
+
+@pytest.mark.parametrize("wake_up", [20, 60, 200, 700])
+def test_two_sides_are_soon_polling_again_after_one_was_held_up(wake_up):
+    sides = [Side(lambda: wake_up), Side(lambda: wake_up)]
+    assert 1 <= sleeps_in_ping_pong(sides, 1000, first_delay=5000) <= 4
+
+
+@pytest.mark.parametrize("idle_waits", [300, 333, 400])
+@pytest.mark.parametrize("jitter", [False, True])
+def test_two_sides_that_had_backed_off_find_each_other(idle_waits, jitter):
+    rng = random.Random(idle_waits)
+    sides = [Side(lambda: 200 * (rng.expovariate(1) if jitter else 1)) for _ in range(2)]
+    sides[0].share_polled([1e6] * idle_waits)
+    sides[1].share_polled([1e6] * 300)
+    assert sleeps_in_ping_pong(sides, 2000, first_delay=0) > 0
+    assert sleeps_in_ping_pong(sides, 1000, first_delay=0) == 0
+
+
+@pytest.mark.parametrize("gap", [100, 300, 1000, 10_000])
+def test_a_peer_that_is_slow_to_answer_is_waited_for_asleep(gap):
+    assert Side(lambda: 20).share_polled([gap] * 5000) < 0.02
+
+
+@pytest.mark.parametrize("mean", [500, 1000, 5000])
+def test_messages_that_come_at_random_are_waited_for_asleep(mean):
+    rng = random.Random(mean)
+    assert Side(lambda: 20).share_polled(rng.expovariate(1 / mean) for _ in range(20_000)) < 0.1
+
+
+def test_one_long_sleep_does_not_justify_polling_for_ever():
+    side = Side(lambda: 20)
+    side.share_polled([1200] + [500] * 300)
+    assert side.share_polled([500] * 5000) < 0.02
+
+
+def test_no_poll_is_stretched_beyond_twenty_times_spin():
+    for gap in range(0, 5000, 50):
+        side = Side(lambda: 300)
+        side.wait(gap)
+        assert SPIN <= side.patience.allowance() <= 20 * SPIN
+
+
+def test_spin_of_zero_never_polls():
+    side = Side(lambda: 300)
+    side.patience = Patience(0)
+    assert side.share_polled([10, 300, 600] * 300) == 0
