@@ -148,6 +148,52 @@ def test_sleeping_tasks_whose_messages_came_together_wake_together(transport, la
         kit.quickest(lambda: front.call(turns, connection.inner), CROWD / 3)
 
 
+def read_ahead(connection):
+    """Without the turn that `stats` would take."""
+    return connection._channel.counts()["bytes_buffered"]
+
+
+def test_loop_leaves_the_next_messages_for_the_task_that_it_wakes(transport):
+    async def attempt(client):
+        receiving = asyncio.create_task(receive_one(client))
+        await asyncio.sleep(0.02)
+        for _ in range(3):
+            server.inner.isend(bytes(1000))
+        extra = await receiving
+        assert [await client.recv(), await client.recv()] == [bytes(1000)] * 2
+        return extra
+
+    async def receive_one(client):
+        await client.recv()
+        return read_ahead(client)
+
+    front = kit.front_named("asyncio")
+    client, server = kit.pair(front, transport)
+    with client, server:
+        kit.quickest(lambda: front.call(attempt, client.inner), 1)
+
+
+def test_steward_waits_for_a_task_that_is_in_line_but_not_for_ever(transport, lasting_peer):
+    async def attempt(connection):
+        time.sleep(0.001)  # past any share of the loop
+        receiving = asyncio.create_task(connection.irecv(tag=1).wait())
+        await asyncio.sleep(0)
+        start = time.monotonic()
+        lasting_peer.call(lambda my: my.connection.send(b"x"))
+        while not read_ahead(connection):
+            assert time.monotonic() - start < PATIENCE
+            time.sleep(0.001)
+        waited = time.monotonic() - start
+        lasting_peer.call(lambda my: my.connection.send(b"y", tag=1))
+        assert (await connection.recv(), await receiving) == (b"x", b"y")
+        return waited
+
+    front = kit.front_named("asyncio")
+    with connect_to(lasting_peer, front, transport) as connection:
+        waits = sorted(front.call(attempt, connection.inner) for _ in range(9))
+    assert waits[4] > 0.012
+
+
 def test_threads_that_poll_long_for_each_other_recover_from_a_spell_of_computing(peer):
     def run(my):
         def round_trip():

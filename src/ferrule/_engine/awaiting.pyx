@@ -16,6 +16,7 @@ from ferrule._transports.gather cimport push_all
 import asyncio
 
 cdef double LONG_WAIT = 1.0
+cdef int TICKS_IN_LINE = 8
 
 
 cdef bint leaves_to_driver(Channel channel, Operation operation, double limit) except -1:
@@ -51,10 +52,16 @@ cdef bint hurry(Operation operation, double limit, bint again) except -1:
     return channel.moves != moves and monotonic() >= share_end()
 
 
-async def share_loop():
+async def share_loop(Channel channel):
+    """If the steward took over during a long turn of the loop, it would make that turn longer."""
     cdef unsigned ticket = take_ticket()
+    if channel is not None:
+        channel.attend()
+        channel.ticks_left = TICKS_IN_LINE
     await asyncio.sleep(0)
     begin_share(ticket)
+    if channel is not None:
+        channel.attend()
 
 
 async def suspend(list operations, list channels, double limit):
@@ -79,9 +86,9 @@ async def drive_then_suspend(Operation operation, double limit):
     cdef double now = monotonic(), deadline = now + limit
     cdef bint again = False
     if now >= share_end():
-        await share_loop()
+        await share_loop(operation.channel)
     while hurry(operation, limit, again) and limit:
-        await share_loop()
+        await share_loop(operation.channel)
         again, limit = True, max(0.0, deadline - monotonic())
     if not operation.finished:
         channel = operation.channel
@@ -90,7 +97,7 @@ async def drive_then_suspend(Operation operation, double limit):
 
 async def wait_any(list operations, double limit):
     if monotonic() >= share_end():
-        await share_loop()
+        await share_loop(None)
     if operations and not finished_among(operations):
         channels = channels_to_drive(operations)
         spin_for_any(operations, channels, min(share_end(), monotonic() + limit), True)

@@ -34,7 +34,7 @@ cdef class Channel(Verbs):
     cdef int events
     cdef int keepers  # watchers that stand in for the steward
     cdef bint hot
-    cdef bint attended  # since the steward's last tick
+    cdef int ticks_left  # that the steward lets pass before it takes over
     cdef double closing_since
     cdef double next_check
 

@@ -155,7 +155,7 @@ cdef class Channel(Verbs):
 
     cdef int attend(self) except -1:
         """The application is looking after this channel, so the steward need not."""
-        self.attended = True
+        self.ticks_left = 1
         return 0 if self.hot else self.hand_back()
 
     cdef int hand_back(self) except -1:

@@ -54,21 +54,22 @@ cdef class Poller(Watcher):
         return channel.drive(None, woken)
 
     cdef int serve_all(self) except -1:
-        """Gives one turn to each channel that is ready."""
+        """Gives one turn to each channel that is ready. A second would read past a message whose
+        task has yet to resume, and so into memory of ours instead of the task's next buffer.
+        """
         cdef epoll_event events[BATCH]
         cdef int index
+        cdef dict due = {}  # with whether its descriptor is ready
         self.dispatches += 1
         for index in range(epoll_wait(self.fd, events, BATCH, 0)):
             if events[index].data.fd == self.bell.fd:
                 self.bell.hush()
                 self.ringing = False
-                continue
-            channel = self.channels.get(events[index].data.fd)
-            if channel is not None:
-                self.ready.pop(channel, None)
-                self.serve(channel, True)
-        if self.ready:
-            for channel in list(self.ready):
-                if self.ready.pop(channel, self) is None:
-                    self.serve(channel, False)
+            elif (channel := self.channels.get(events[index].data.fd)) is not None:
+                due[channel] = True
+        for channel in self.ready:
+            due.setdefault(channel, False)
+        for channel, woken in due.items():
+            if self.ready.pop(channel, self) is None or (<Channel>channel).link.fd in self.channels:
+                self.serve(channel, woken)
         return 0

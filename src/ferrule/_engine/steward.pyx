@@ -143,8 +143,8 @@ cdef class Steward(Poller):
             channel.let_linger(None)
             if not channel.hot:
                 continue
-            if (channel.attended or channel.lockers) and not channel.over:
-                channel.attended = False
+            if (channel.ticks_left or channel.lockers) and not channel.over:
+                channel.ticks_left = max(0, channel.ticks_left - 1)
                 self.hot.append(channel)
                 continue
             channel.hot, self.calm_ticks = False, 0
