@@ -7,6 +7,7 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import ferrule
 from ferrule._protocol.operation import Callback
@@ -78,6 +79,19 @@ def netem(rule, *interfaces):
             shell(f"tc qdisc add dev {interface} root netem {rule}")
             undo.callback(shell, f"tc qdisc delete dev {interface} root")
         yield
+
+
+@contextlib.contextmanager
+def overflowing_network():
+    """Requests from B arrive together, and the queue is too short for their answers."""
+    backlog = Path("/proc/sys/net/core/netdev_max_backlog")
+    usual = backlog.read_text()
+    with netem("slot 500ms", "veth1"):
+        backlog.write_text("100")
+        try:
+            yield
+        finally:
+            backlog.write_text(usual)
 
 
 def kernel_resources():

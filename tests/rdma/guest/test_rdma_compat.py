@@ -22,6 +22,7 @@ from tests.rdma.guest.support import (
     B,
     eventually,
     kernel_resources,
+    overflowing_network,
     shell,
     spare_device,
 )
@@ -107,6 +108,23 @@ def test_remote_memory_is_read_and_written_by_address_and_key(size):
         server.recv(timeout=PATIENCE)
         assert memory == expected
     memory.clear()  # which a buffer that is still held would refuse
+
+
+def test_read_has_every_byte_or_fails_when_the_network_queue_overflows():
+    def is_right_or_fails(reader, region):
+        with contextlib.suppress(ferrule.PeerLost, ferrule.Closed):
+            reader.read(region.address, region.key, into := bytearray(len(data)), timeout=PATIENCE)
+            return into == data
+        return True
+
+    data = os.urandom(64 << 10)
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(48) as pool:
+        ends = [stack.enter_context(pair()) for _ in range(8)]
+        targets = [(reader, owner.register(data)) for reader, owner in ends]
+        with overflowing_network():
+            reads = [pool.submit(is_right_or_fails, *target) for target in targets * 6]
+            time.sleep(2)
+        assert all(read.result() for read in reads)
 
 
 @pytest.mark.parametrize("mistake", ["closed", "read-only", "out of bounds"])

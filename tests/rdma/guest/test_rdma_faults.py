@@ -17,24 +17,16 @@ from tests.faults import interrupting, kit
 from tests.faults.by_hand import Greeter, dial
 from tests.faults.kit import PATIENCE, KiB, MiB, background, error_of, payload
 from tests.faults.puppet import Puppet
-from tests.rdma.guest.support import A, B, netem
+from tests.rdma.guest.support import A, connect_to, netem, pair
 
 ADDRESS = f"rdma://{A}:0"
 
 
-def pair(**options):
-    with ferrule.listen(ADDRESS, **options) as listener:
-        accepting = background(listener.accept, timeout=PATIENCE)
-        return ferrule.connect(listener.address, source=B, **options), accepting.result(PATIENCE)
-
-
 @pytest.fixture(autouse=True)
 def bystanders():
-    ends = pair(peer_timeout=PATIENCE)
-    yield
-    kit.round_trip(*ends, 100 * KiB)
-    for end in ends:
-        end.abort()
+    with pair(peer_timeout=PATIENCE) as ends:
+        yield
+        kit.round_trip(*ends, 100 * KiB)
 
 
 @pytest.fixture(scope="module")
@@ -50,26 +42,26 @@ def test_no_message_is_lost_repeated_torn_or_reordered(way, puppets):
 
 
 def test_flood_stays_within_max_buffered():
-    client, server = pair(max_buffered=256 * KiB)
-    sends = [client.isend(payload(number, 20 * KiB)) for number in range(40)]
-    kit.eventually(lambda: server.stats()["bytes_buffered"] > 230 * KiB)
-    assert type(error_of(sends[-1].wait, timeout=0.3)) is TimeoutError
-    assert server.stats()["bytes_buffered"] <= 256 * KiB
-    assert [kit.number_of(server.recv(timeout=PATIENCE)) for _ in sends] == list(range(40))
+    with pair(max_buffered=256 * KiB) as (client, server):
+        sends = [client.isend(payload(number, 20 * KiB)) for number in range(40)]
+        kit.eventually(lambda: server.stats()["bytes_buffered"] > 230 * KiB)
+        assert type(error_of(sends[-1].wait, timeout=0.3)) is TimeoutError
+        assert server.stats()["bytes_buffered"] <= 256 * KiB
+        assert [kit.number_of(server.recv(timeout=PATIENCE)) for _ in sends] == list(range(40))
 
 
 def test_abort_that_crosses_a_close_ends_both():
-    client, server = pair()
-    for end in client, server:
-        for number in range(3):
-            end.isend(payload(number, 200 * KiB))
-    closing = background(error_of, client.close, timeout=PATIENCE)
-    server.abort()
-    assert type(closing.result(PATIENCE)) in (type(None), ferrule.PeerLost)
-    numbers = []
-    while not error_of(lambda: numbers.append(kit.number_of(client.recv(timeout=PATIENCE)))):
-        pass
-    assert numbers == [0, 1, 2][: len(numbers)]
+    with pair() as (client, server):
+        for end in client, server:
+            for number in range(3):
+                end.isend(payload(number, 200 * KiB))
+        closing = background(error_of, client.close, timeout=PATIENCE)
+        server.abort()
+        assert type(closing.result(PATIENCE)) in (type(None), ferrule.PeerLost)
+        numbers = []
+        while not error_of(lambda: numbers.append(kit.number_of(client.recv(timeout=PATIENCE)))):
+            pass
+        assert numbers == [0, 1, 2][: len(numbers)]
 
 
 def test_link_goes_only_to_the_client_that_proved_the_secret():
@@ -92,7 +84,8 @@ def test_link_goes_only_to_the_client_that_proved_the_secret():
 
 
 def test_connection_that_is_collected_in_mid_transfer_delivers_and_closes():
-    client, server = pair()
+    with ferrule.listen(ADDRESS) as listener:  # `pair` would keep the client alive
+        client, server = connect_to(listener)
     cycle = [client, client.isend(payload(1, MiB)), client.expose(bytes(8))]
     cycle.append(cycle)
     del client, cycle
@@ -102,19 +95,19 @@ def test_connection_that_is_collected_in_mid_transfer_delivers_and_closes():
 
 
 def test_network_that_goes_in_mid_transfer_is_noticed_by_both_sides():
-    client, server = pair(peer_timeout=2)
-    transfer = (
-        client.isend(bytes(48 * MiB)),
-        server.irecv_into(buffer := bytearray(b"x") * 48 * MiB),
-    )
-    kit.eventually(lambda: buffer[0] == 0)
-    with netem("loss 100%", "veth0", "veth1"):
-        cut, used = time.monotonic(), time.thread_time()
-        for operation in reversed(transfer):  # the receiver first, which has reads in flight
-            assert type(error_of(operation.wait, timeout=PATIENCE)) is ferrule.PeerLost
-        waited = time.monotonic() - cut
-        assert waited < PATIENCE / 2
-        assert time.thread_time() - used < max(waited, 1) / 3, "it polled for the lost reads"
+    with pair(peer_timeout=2) as (client, server):
+        transfer = (
+            client.isend(bytes(48 * MiB)),
+            server.irecv_into(buffer := bytearray(b"x") * 48 * MiB),
+        )
+        kit.eventually(lambda: buffer[0] == 0)
+        with netem("loss 100%", "veth0", "veth1"):
+            cut, used = time.monotonic(), time.thread_time()
+            for operation in reversed(transfer):  # the receiver first, which has reads in flight
+                assert type(error_of(operation.wait, timeout=PATIENCE)) is ferrule.PeerLost
+            waited = time.monotonic() - cut
+            assert waited < PATIENCE / 2
+            assert time.thread_time() - used < max(waited, 1) / 3, "it polled for the lost reads"
 
 
 def test_running_out_of_descriptors_is_not_taken_for_a_removed_device():

@@ -2,14 +2,21 @@
 
 import contextlib
 import time
-from pathlib import Path
 
 import pytest
 
 import ferrule
 from tests.contract.fronts import outcome, payload
 from tests.contract.remote import Remote
-from tests.rdma.guest.support import PATIENCE, A, B, eventually, kernel_resources, netem, pair
+from tests.rdma.guest.support import (
+    PATIENCE,
+    A,
+    B,
+    eventually,
+    kernel_resources,
+    overflowing_network,
+    pair,
+)
 
 SIZE = 1_300_000
 
@@ -85,17 +92,6 @@ def test_registrations_end_with_the_access_the_region_and_the_connection(remote,
     eventually(lambda: kernel_resources()["mr"] == before - 3)  # each side's slots, and `region`
 
 
-@contextlib.contextmanager
-def backlog_of(packets):
-    setting = Path("/proc/sys/net/core/netdev_max_backlog")
-    usual = setting.read_text()
-    setting.write_text(str(packets))
-    try:
-        yield
-    finally:
-        setting.write_text(usual)
-
-
 def test_get_has_every_byte_or_fails_when_the_network_queue_overflows():
     """Linux 6.1's Soft-RoCE then ends queue pairs, and reports the read under way as a success."""
     data = payload(64 << 10)
@@ -106,7 +102,7 @@ def test_get_has_every_byte_or_fails_when_the_network_queue_overflows():
             owner.send(region.key)
             reader.recv(timeout=PATIENCE)
         gets = []
-        with netem("slot 500ms", "veth1"), backlog_of(100):  # requests then arrive together
+        with overflowing_network():
             for (reader, _), region in list(zip(ends, regions, strict=True)) * 12:
                 with contextlib.suppress(ferrule.PeerLost):
                     gets.append((into := bytearray(len(data)), reader.iget(region.key, into)))

@@ -24,7 +24,7 @@ from ferrule._protocol.rdmacm import Cause
 from ferrule._runtime.queues import Queue
 from ferrule._runtime.reactor import READABLE, Timer, log
 from ferrule._runtime.tasks import Task
-from ferrule._transports.rdma import verbs
+from ferrule._transports.rdma import sysfs, verbs
 from ferrule._transports.rdma.endpoints import Endpoint
 from ferrule._transports.rdma.receives import Receives
 
@@ -72,6 +72,7 @@ class PlainConnection:
         self._closers: list[Task[None]] = []
         self._flush_timer: Timer | None = None
         self._ended = False
+        self._fences_reads = False
         self._pair: verbs.QueuePair | None = None
         if receives is not None:
             self._make_pair(endpoint.hold(receives))
@@ -79,6 +80,8 @@ class PlainConnection:
     def _make_pair(self, receives: Receives) -> None:
         endpoint, domain = self.endpoint, receives.domain
         self._sink_access = verbs.LOCAL_WRITE | (verbs.REMOTE_WRITE if endpoint.device.iwarp else 0)
+        # Soft-RoCE can call a read a success as it gives up on it, and fails only what follows.
+        self._fences_reads = sysfs.is_software(endpoint.device.name) and not endpoint.device.iwarp
         self._slots = mmap.mmap(-1, SEND_DEPTH * _SLOT_SIZE)
         self._slot_memory = endpoint.hold(verbs.Memory(domain, self._slots, self._sink_access))
         self._pair = pair = verbs.QueuePair(
@@ -113,9 +116,13 @@ class PlainConnection:
         opcode, view = verbs.WRITE if writing else verbs.READ, memoryview(data)
         step = min(_PIECE_SIZE, self.endpoint.max_transfer)
         pieces = [
-            Work(task, opcode, view[at : at + step], address + at, key, at + step >= len(view))
+            Work(task, opcode, view[at : at + step], address + at, key, last=False)
             for at in range(0, len(view), step)
         ]
+        if pieces and not writing and self._fences_reads:
+            pieces.append(Work(task, opcode, memoryview(bytearray(1)), address, key))
+        elif pieces:
+            pieces[-1] = pieces[-1]._replace(last=True)
         self._enqueue(task, pieces)
 
     def register(self, buffer: Buffer, writable: bool) -> verbs.Memory:
