@@ -14,6 +14,7 @@ from tests.rdma.guest.support import (
     B,
     eventually,
     kernel_resources,
+    netem,
     overflowing_network,
     pair,
 )
@@ -90,6 +91,18 @@ def test_registrations_end_with_the_access_the_region_and_the_connection(remote,
     connection.iget(key, bytearray(SIZE))
     connection.abort()
     eventually(lambda: kernel_resources()["mr"] == before - 3)  # each side's slots, and `region`
+
+
+@pytest.mark.parametrize("verb", ["iget", "iput"])
+def test_access_that_is_still_queued_is_cancelled_without_waiting_for_those_ahead(verb):
+    with pair() as (client, owner), owner.expose(bytearray(SIZE), writable=True) as region:
+        owner.send(region.key)
+        client.recv(timeout=PATIENCE)
+        start = getattr(client, verb)
+        with netem("loss 100%", "veth1"):
+            ahead, queued = start(region.key, bytearray(SIZE)), start(region.key, bytearray(8))
+            assert queued.cancel()
+        ahead.wait(timeout=PATIENCE)
 
 
 def test_get_has_every_byte_or_fails_when_the_network_queue_overflows():

@@ -293,14 +293,17 @@ cdef class RdmaLink(Stream):
             return False
         access.owner, access.local, access.unposted = owner, local, size
         access.address, access.key, access.writing = address, key, writing
-        # On iWARP a write completes before it arrives. Soft-RoCE can call a read a success as it
-        # gives up on it, and fails only what follows.
-        access.unfenced = writing if self.iwarp else self.software and not writing
         # They complete in order, so a number is never met again while it is in flight.
         access.number = self.next_access = (self.next_access + 1) & 0xFFFF
         self.accesses.append(access)
         self.post_accesses()
         return True
+
+    cdef inline bint needs_fence(self, bint writing) noexcept:
+        """On iWARP a write completes before it arrives. Soft-RoCE can call a read a success as it
+        gives up on it, and fails only what follows.
+        """
+        return writing if self.iwarp else self.software and not writing
 
     cdef int post_accesses(self) except -1:
         cdef Access access
@@ -315,13 +318,13 @@ cdef class RdmaLink(Stream):
                 ticket = (<uint64_t>count << 16 | access.number) << 8 | ACCESSED
                 if not count:
                     self.post_fence(ticket)
-                    access.unfenced = False
                 elif access.writing:
                     self.post_transfer(ticket, libs.IBV_WR_RDMA_WRITE, access.local, count,
                                        access.mr.lkey, access.address, access.key)
                 else:
                     self.post_reads(ticket, access.local, count, access.mr.lkey, access.address,
                                     access.key)
+                access.unfenced = count and self.needs_fence(access.writing)
                 access.local += count
                 access.address += count
                 access.unposted -= count
