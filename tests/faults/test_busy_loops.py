@@ -8,6 +8,7 @@ import time
 import pytest
 
 import ferrule.aio
+from ferrule._engine.awaiting import share_loop
 from ferrule._runtime import forking
 from tests.faults import kit
 from tests.faults.kit import PATIENCE, connect_to
@@ -173,25 +174,35 @@ def test_loop_leaves_the_next_messages_for_the_task_that_it_wakes(transport):
         kit.quickest(lambda: front.call(attempt, client.inner), 1)
 
 
-def test_steward_waits_for_a_task_that_is_in_line_but_not_for_ever(transport, lasting_peer):
-    async def attempt(connection):
-        time.sleep(0.001)  # past any share of the loop
-        receiving = asyncio.create_task(connection.irecv(tag=1).wait())
-        await asyncio.sleep(0)
-        start = time.monotonic()
-        lasting_peer.call(lambda my: my.connection.send(b"x"))
-        while not read_ahead(connection):
-            assert time.monotonic() - start < PATIENCE
-            time.sleep(0.001)
-        waited = time.monotonic() - start
-        lasting_peer.call(lambda my: my.connection.send(b"y", tag=1))
-        assert (await connection.recv(), await receiving) == (b"x", b"y")
-        return waited
+async def in_line(connection):
+    """Starts a task that yields to the loop as it begins to wait."""
+    time.sleep(0.001)  # past any share of the loop
+    receiving = asyncio.create_task(connection.irecv(tag=1).wait())
+    await asyncio.sleep(0)
+    return receiving
+
+
+@pytest.mark.parametrize("others_are_ours", [True, False])
+def test_steward_waits_for_a_task_in_line_only_behind_our_own(transport, others_are_ours):
+    async def is_read_ahead(client, server):
+        receiving = await in_line(client)
+        server.isend(b"x")
+        end = time.monotonic() + 0.01
+        while time.monotonic() < end:
+            if others_are_ours:
+                for _ in share_loop(None).__await__():  # as each of them does when it resumes
+                    pass
+            time.sleep(0.0002)
+        taken = read_ahead(client) > 0
+        server.isend(b"y", tag=1)
+        assert (await client.recv(), await receiving) == (b"x", b"y")
+        return taken
 
     front = kit.front_named("asyncio")
-    with connect_to(lasting_peer, front, transport) as connection:
-        waits = sorted(front.call(attempt, connection.inner) for _ in range(9))
-    assert waits[4] > 0.012
+    client, server = kit.pair(front, transport)
+    with client, server:
+        outcomes = (front.call(is_read_ahead, client.inner, server.inner) for _ in range(20))
+        assert (not others_are_ours) in outcomes
 
 
 def test_threads_that_poll_long_for_each_other_recover_from_a_spell_of_computing(peer):

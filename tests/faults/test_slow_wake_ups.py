@@ -1,12 +1,14 @@
-"""On a host where waking takes longer than `spin`, two busy sides do not take turns to sleep."""
+"""Polls outlast `spin` where two busy sides would take turns to sleep, and hardly anywhere else."""
 
 import ctypes
+import signal
 import subprocess
 import time
 
 import pytest
 
 import ferrule
+from tests.faults import by_hand as raw
 from tests.faults import kit
 from tests.faults.puppet import Puppet
 
@@ -77,3 +79,60 @@ def test_both_poll_again_after_one_has_dozed_off(transport, slow_host, receive):
         counts = sorted(client.call(sleeps_in_round_trips) for _ in range(5))
     assert counts[-1] > 0, "the wake-ups were not slowed"
     assert counts[2] < TRIPS / 5
+
+
+def share_of_a_core(call):
+    used, start = time.thread_time(), time.monotonic()
+    call()
+    return (time.thread_time() - used) / (time.monotonic() - start)
+
+
+def test_message_that_trickles_in_is_waited_for_asleep():
+    def trickle():
+        client.write(raw.frame(raw.OFFER, 0, 1, 40 * 1000) + raw.frame(raw.START, 1, 1))
+        for _ in range(40):
+            client.write(raw.frame(raw.DATA, body=bytes(1000)))
+            time.sleep(0.025)
+        client.write(raw.frame(raw.COMMIT))
+
+    with (
+        ferrule.listen("tcp://127.0.0.1:0", spin=0.001) as listener,
+        raw.RawClient(listener.address, "tcp") as client,
+        listener.accept(timeout=kit.PATIENCE) as connection,
+    ):
+        kit.background(trickle)
+        assert share_of_a_core(lambda: connection.recv(timeout=kit.PATIENCE)) < 0.45
+        connection.abort()
+
+
+def test_quiet_connection_in_a_wait_keeps_no_long_poll(transport, peer):
+    def send_after(my, gaps):
+        for gap in gaps:
+            time.sleep(gap)
+            my.connection.send(b"x")
+
+    def receive_all():
+        peer.start(send_after, gaps)
+        for _ in gaps:
+            ferrule.wait([busy.irecv(), never])
+        peer.result()
+
+    gaps = [0.02, 0.045] + [0.0005] * 5 + [0.01] * 40
+    quiet, its_peer = kit.pair(ferrule, transport, spin=0.002)
+    with quiet, its_peer, kit.connect_to(peer, ferrule, transport, spin=0.002) as busy:
+        never = quiet.irecv()
+        kit.quickest(lambda: share_of_a_core(receive_all), 0.5, tries=3)
+
+
+@pytest.mark.parametrize("receive", [by_recv, by_wait])
+def test_ctrl_c_ends_a_long_poll(transport, peer, receive):
+    def run(my):
+        client, _server = kit.pair(ferrule, transport, spin=10 * kit.PATIENCE)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            receive(client)
+        except KeyboardInterrupt:
+            return "interrupted"
+
+    assert peer.call(run) == "interrupted"

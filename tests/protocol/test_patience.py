@@ -7,25 +7,26 @@ import pytest
 from ferrule._engine.patience import Patience
 
 SPIN = 50
+SECOND = 1e6
 
 
 class Side:
-    def __init__(self, wake_up):
-        self.patience, self.wake_up = Patience(SPIN), wake_up
+    def __init__(self, wake_up, spin=SPIN):
+        self.patience, self.wake_up = Patience(spin / SECOND), wake_up
         self.polled = self.waited = self.sleeps = 0
 
-    def wait(self, seconds):
+    def wait(self, gap):
         """For a message that comes so much later. Returns how long after that it resumes."""
-        allowance, start = self.patience.allowance(), 1 + self.waited
-        self.polled += min(seconds, allowance)
-        self.waited += seconds
-        if seconds <= allowance:
-            self.patience.note_hit(seconds)
+        allowance = self.patience.allowance() * SECOND
+        self.polled += min(gap, allowance)
+        self.waited += gap
+        if gap <= allowance:
+            self.patience.note_hit(gap / SECOND)
             return 0
         delay = self.wake_up()
         self.sleeps += 1
-        self.patience.note_giving_up(start, start + allowance + 0.1)
-        self.patience.note_woken(start + seconds + delay)
+        self.patience.note_giving_up(1, 1 + (allowance + 0.1) / SECOND)
+        self.patience.note_woken(1 + (gap + delay) / SECOND)
         return delay
 
     def share_polled(self, gaps):
@@ -76,14 +77,13 @@ def test_one_long_sleep_does_not_justify_polling_for_ever():
     assert side.share_polled([500] * 5000) < 0.02
 
 
-def test_no_poll_is_stretched_beyond_twenty_times_spin():
-    for gap in range(0, 5000, 50):
-        side = Side(lambda: 300)
-        side.wait(gap)
-        assert SPIN <= side.patience.allowance() <= 20 * SPIN
+@pytest.mark.parametrize(("spin", "most"), [(SPIN, 20 * SPIN), (10_000, 50_000), (SECOND, SECOND)])
+def test_a_poll_is_stretched_only_so_far(spin, most):
+    for multiple in range(100):
+        side = Side(lambda: 300, spin)
+        side.wait(multiple * spin)
+        assert spin / SECOND <= side.patience.allowance() <= most / SECOND
 
 
 def test_spin_of_zero_never_polls():
-    side = Side(lambda: 300)
-    side.patience = Patience(0)
-    assert side.share_polled([10, 300, 600] * 300) == 0
+    assert Side(lambda: 300, spin=0).share_polled([10, 300, 600] * 300) == 0

@@ -53,7 +53,7 @@ cdef bint hurry(Operation operation, double limit, bint again) except -1:
 
 
 async def share_loop(Channel channel):
-    """If the steward took over during a long turn of the loop, it would make that turn longer."""
+    """If the steward took over while many tasks have their shares, they would only take longer."""
     cdef unsigned ticket = take_ticket()
     if channel is not None:
         channel.attend()

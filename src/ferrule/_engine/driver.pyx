@@ -63,6 +63,9 @@ cdef class Driver(Poller):
         channel.attend()
         channel.patience.note_woken(monotonic())
         channel.drive(None, woken)
+        if channel.midway() and not channel.inbox.handed_over and channel in self.ready:
+            del self.ready[channel]  # in a slow loop, the next dispatch is far off
+            channel.drive(None, False)
         while others > 0 and channel.inbox.handed_over and monotonic() < deadline:
             channel.drive(None, False)
             others -= 1

@@ -9,6 +9,7 @@ cimport cython
 
 cdef double STRETCH = 2.0 / 3
 cdef double LONGEST = 20  # times `spin`; polling that took so long was no better than sleeping
+cdef double MOST_STRETCHED = 0.05  # seconds; no host wakes so slowly
 cdef int MOST_LATE_HITS = 256  # outlasts the peer's backoff
 
 
@@ -40,6 +41,7 @@ cdef class Patience:
 
     cpdef void note_woken(self, double now) noexcept:
         cdef double stretch = STRETCH * (now - self.gave_up_on)
+        cdef double longest = min(LONGEST * self.spin, MOST_STRETCHED)
         if self.gave_up_on:
-            self.stretch = stretch if self.spin < stretch < LONGEST * self.spin else 0
+            self.stretch = stretch if self.spin < stretch < longest else 0
             self.gave_up_on, self.late_hits = 0, 0

@@ -1,5 +1,6 @@
 cdef unsigned take_ticket() noexcept
 cdef void begin_share(unsigned ticket) noexcept
+cdef unsigned count_shares() noexcept
 cdef void note_driver(int fd) noexcept
 cdef double share_end() noexcept
 cdef bint share_left() noexcept

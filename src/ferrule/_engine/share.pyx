@@ -30,6 +30,8 @@ cdef double LEAST_SHARE = 10e-6  # or switching between tasks would take most of
 cdef double LOOK_INTERVAL = 10e-6
 cdef unsigned CALLS_BETWEEN_LOOKS = 8
 
+cdef unsigned shares_begun = 0  # on any loop
+
 
 cdef unsigned take_ticket() noexcept:
     share.tickets += 1
@@ -37,8 +39,14 @@ cdef unsigned take_ticket() noexcept:
 
 
 cdef void begin_share(unsigned ticket) noexcept:
+    global shares_begun
+    shares_begun += 1
     share.behind = share.tickets - ticket
     share.end = monotonic() + max(TURN / (1.0 + share.behind), LEAST_SHARE)
+
+
+cdef unsigned count_shares() noexcept:
+    return shares_begun
 
 
 cdef void note_driver(int fd) noexcept:

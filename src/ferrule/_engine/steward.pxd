@@ -10,6 +10,7 @@ cdef class Steward(Poller):
     cdef object log
     cdef readonly set members
     cdef list hot
+    cdef unsigned shares_seen  # at the last tick
     cdef int ticker
     cdef long period  # of the ticker, or 0
     cdef long calm_ticks

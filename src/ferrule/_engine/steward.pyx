@@ -12,6 +12,7 @@ from posix cimport unistd
 from posix.time cimport CLOCK_MONOTONIC, itimerspec
 
 from ferrule._engine.channel cimport Channel
+from ferrule._engine.share cimport count_shares
 from ferrule._protocol.native cimport monotonic
 from ferrule._protocol.storage cimport forget_buffers, free_spares
 from ferrule._protocol.system cimport POLLIN, is_ready
@@ -137,6 +138,8 @@ cdef class Steward(Poller):
         cdef list channels = self.hot
         cdef uint64_t expirations
         cdef long period
+        cdef bint tasks_advance = count_shares() != self.shares_seen
+        self.shares_seen = count_shares()
         unistd.read(self.ticker, &expirations, sizeof(expirations))
         self.hot = []
         for channel in channels:
@@ -144,7 +147,7 @@ cdef class Steward(Poller):
             if not channel.hot:
                 continue
             if (channel.ticks_left or channel.lockers) and not channel.over:
-                channel.ticks_left = max(0, channel.ticks_left - 1)
+                channel.ticks_left = max(0, channel.ticks_left - 1) if tasks_advance else 0
                 self.hot.append(channel)
                 continue
             channel.hot, self.calm_ticks = False, 0

@@ -81,15 +81,14 @@ cdef bint spin_for(Operation operation, double deadline, bint task) except -1:
             if now >= deadline:
                 return False
             push_all()
-            idle_since = now
+            idle_since, allowance = now, patience.allowance()
             if channel.midway():  # more is known to be on its way, and a sleep would stall both
-                allowance = max(SPIN_MIDWAY * patience.spin, patience.stretch)
-            else:
-                allowance = patience.allowance()
+                allowance = max(allowance, SPIN_MIDWAY * patience.spin)
         if now >= min(deadline, idle_since + allowance) or (task and loop_wanted(now)):
             patience.note_giving_up(idle_since, now)
             return False
         let_others_run(now, idle_since)
+        PyErr_CheckSignals()
 
 
 cdef list finished_among(list operations):
@@ -124,8 +123,9 @@ cdef list spin_for_any(list operations, list channels, double deadline, bint tas
             if channel.try_drive():
                 channel.attend()
                 moved = True
-                if idle_since:
-                    channel.patience.note_hit(now - idle_since)
+        if moved and idle_since:
+            for channel in channels:
+                channel.patience.note_hit(now - idle_since)
         if moved or now >= next_look:
             finished = finished_among(operations)
             if finished or now >= deadline:
@@ -144,6 +144,7 @@ cdef list spin_for_any(list operations, list channels, double deadline, bint tas
                 channel.patience.note_giving_up(idle_since, now)
             return finished_among(operations)
         let_others_run(now, idle_since)
+        PyErr_CheckSignals()
 
 
 cpdef bint wait(Operation operation, double limit) except -1:
