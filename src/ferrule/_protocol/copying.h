@@ -28,17 +28,34 @@ static inline void move_string(char *into, const char *data, size_t size) {
     __asm__ volatile("rep movsb" : "+D"(into), "+S"(data), "+c"(size) : : "memory");
 }
 
+/* A line at a time: a loop of single moves runs at half speed if its code straddles two lines.
+ * To go past the cache, `into` must be aligned. */
+static inline void move_lines(char *into, const char *data, size_t size, int past_cache) {
+    for (; size >= 64; into += 64, data += 64, size -= 64) {
+        const __m128i *line = (const __m128i *)data;
+        __m128i *target = (__m128i *)into;
+        __m128i a = _mm_loadu_si128(line), b = _mm_loadu_si128(line + 1);
+        __m128i c = _mm_loadu_si128(line + 2), d = _mm_loadu_si128(line + 3);
+        if (past_cache) {
+            _mm_stream_si128(target, a), _mm_stream_si128(target + 1, b);
+            _mm_stream_si128(target + 2, c), _mm_stream_si128(target + 3, d);
+        } else {
+            _mm_storeu_si128(target, a), _mm_storeu_si128(target + 1, b);
+            _mm_storeu_si128(target + 2, c), _mm_storeu_si128(target + 3, d);
+        }
+    }
+    memcpy(into, data, size);
+}
+
 /* No line is fetched to be overwritten, and none is evicted. */
 static inline void copy_past_cache(char *into, const char *data, size_t size) {
     if (size < LONG_MOVE) {
         memcpy(into, data, size);
         return;
     }
-    size_t head = -(uintptr_t)into % 16;
+    size_t head = -(uintptr_t)into % 64;
     memcpy(into, data, head);
-    for (into += head, data += head, size -= head; size >= 16; into += 16, data += 16, size -= 16)
-        _mm_stream_si128((__m128i *)into, _mm_loadu_si128((const __m128i *)data));
-    memcpy(into, data, size);
+    move_lines(into + head, data + head, size - head, 1);
     _mm_sfence();
 }
 
@@ -56,21 +73,12 @@ static inline void copy_to_peer(char *into, const char *data, size_t size) {
 }
 
 static inline void copy_from_peer(char *into, const char *data, size_t size) {
-    if (size >= LONG_MOVE && moves_whole_lines()) {
+    if (size < LONG_MOVE)
+        memcpy(into, data, size);
+    else if (moves_whole_lines())
         move_string(into, data, size);
-        return;
-    }
-    if (size >= LONG_MOVE)
-        for (; size >= 64; into += 64, data += 64, size -= 64) {
-            const __m128i *line = (const __m128i *)data;
-            __m128i a = _mm_loadu_si128(line), b = _mm_loadu_si128(line + 1);
-            __m128i c = _mm_loadu_si128(line + 2), d = _mm_loadu_si128(line + 3);
-            _mm_storeu_si128((__m128i *)into, a);
-            _mm_storeu_si128((__m128i *)into + 1, b);
-            _mm_storeu_si128((__m128i *)into + 2, c);
-            _mm_storeu_si128((__m128i *)into + 3, d);
-        }
-    memcpy(into, data, size);
+    else
+        move_lines(into, data, size, 0);
 }
 
 #else
