@@ -7,6 +7,7 @@ import gc
 import inspect
 import os
 import random
+import socket
 import subprocess
 import threading
 import time
@@ -229,6 +230,14 @@ def status(field, pid="self"):
     with open(f"/proc/{pid}/status") as lines:
         words = next(line.split() for line in lines if line.startswith(f"{field}:"))
     return int(words[1]) * (KiB if words[-1] == "kB" else 1)
+
+
+def tcp_socket_of(connection):
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError), socket.fromfd(fd, socket.AF_INET, 1) as sock:
+            if sock.getsockname() == ("127.0.0.1", connection.local_address.port):
+                return sock.dup()
+    raise AssertionError("it has no socket")
 
 
 def descriptors(pid="self"):

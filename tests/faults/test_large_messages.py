@@ -1,6 +1,5 @@
 """The ways in which the links speed up large messages."""
 
-import contextlib
 import mmap
 import os
 import socket
@@ -61,14 +60,6 @@ def test_a_run_of_large_messages_tries_the_ring_too(peer, size, count):
         assert kit.status("RssShmem") - before > 128 * KiB
 
 
-def tcp_socket_of(connection):
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError), socket.fromfd(fd, socket.AF_INET, 1) as sock:
-            if sock.getsockname() == ("127.0.0.1", connection.local_address.port):
-                return sock.dup()
-    raise AssertionError("it has no socket")
-
-
 def congestion_controls():
     kind = "available" if os.geteuid() == 0 else "allowed"
     return Path(f"/proc/sys/net/ipv4/tcp_{kind}_congestion_control").read_text().split()
@@ -80,7 +71,7 @@ def test_only_bbr_is_replaced_and_only_on_a_short_path(peer, name):
         return sock.getsockopt(*option, 16).rstrip(b"\0").decode()
 
     option = socket.IPPROTO_TCP, socket.TCP_CONGESTION
-    with connect_to(peer, ferrule, "tcp") as connection, tcp_socket_of(connection) as sock:
+    with connect_to(peer, ferrule, "tcp") as connection, kit.tcp_socket_of(connection) as sock:
         sock.setsockopt(*option, name.encode())
         for _ in range(100):  # a busy machine may never show a short path
             before = shortest_trip(sock)

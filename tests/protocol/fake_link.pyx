@@ -13,6 +13,7 @@ cdef class FakeLink(Link):
     cdef public bytearray incoming
     cdef public Py_ssize_t capacity  # of `outgoing`
     cdef public Py_ssize_t fetchable  # bytes that fetches may still move
+    cdef public Py_ssize_t pins  # for each byte written
     cdef public bint refuses
     cdef public bint reads_recalled  # as a real link may, finding whatever lies there by then
     cdef public bint hung_up
@@ -39,6 +40,7 @@ cdef class FakeLink(Link):
         for index in range(count):
             size = min(<Py_ssize_t>pieces[index].iov_len, self.capacity - len(self.outgoing))
             self.outgoing += (<char*>pieces[index].iov_base)[:size]
+        self.pinned += self.pins * (len(self.outgoing) - before)
         return len(self.outgoing) - before
 
     cdef Py_ssize_t peek(self, char** data) except -1:

@@ -1,13 +1,13 @@
-"""The choice between lending and streaming, with made-up times."""
+"""The choice between two ways, here lending and streaming, with made-up times."""
 
 import math
 
 import pytest
 
-from ferrule._transports.shm.race import Race, Way
+from ferrule._transports.race import Race, Way
 
 MiB = 1 << 20
-LEND, STREAM = Way.LEND, Way.STREAM
+LEND, STREAM = Way.USUAL, Way.RIVAL
 
 
 def run(race, pieces, lend, stream, size=MiB):

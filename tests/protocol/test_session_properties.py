@@ -155,6 +155,7 @@ def random_pair(rng):
     pair.a.link.refuses = rng.random() < 0.2
     for side in pair.sides:
         side.link.reads_recalled = rng.random() < 0.5
+        side.link.pins = rng.choice([0, 1000])
     return pair, window
 
 

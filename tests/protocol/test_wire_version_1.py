@@ -69,6 +69,13 @@ def test_loan_credit_flush_and_close():
     assert exchange(pair, pair.b) == frame(10, 70_384) + frame(13, 1) + frame(14, 1)
 
 
+def test_any_flush_is_answered_even_within_a_transfer():
+    session = new_session()
+    session.link.incoming += frame(2, 0, 1, 5) + frame(4, 1, 1) + frame(12, 2**63 + 4096)
+    session.progress()
+    assert said(session) == frame(13, 2**63 + 4096)
+
+
 def test_get_and_put():
     pair = Pair()
     pair.b.expose(b"abcd", False, KEY)

@@ -29,6 +29,9 @@ cdef class Link:
     cdef int headroom  # how much of a write should precede a long body, even if it is padding
     cdef bint registers  # taking up memory for a loan or a fetch is slow, and so is letting it go
     cdef bint fetch_pending  # kept by the protocol: the last fetch returned 0
+    # A link may write memory of its own that it cannot reuse until the peer has read it. It adds
+    # such bytes to `pinned`, and the protocol raises `unpinned` to match as receipts come.
+    cdef readonly uint64_t pinned, unpinned
 
     # Takes as many bytes as there is room for, and returns that count. What is taken arrives
     # with no further call. A dead link takes nothing; `ended` reports that in due course.

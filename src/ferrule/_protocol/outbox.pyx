@@ -22,9 +22,11 @@ cdef enum:
     MAX_PIECES = 128
     MAX_REFUSALS = 3
     MIN_PADDED = 8 << 10
+    BYTES_PER_RECEIPT = 1 << 20
 
 cdef char zeros[MAX_SMALL]
 cdef uint64_t NO_SERIAL = <uint64_t>-1
+cdef uint64_t RECEIPT = <uint64_t>1 << 63  # in the number of a FLUSH
 
 
 @cython.no_gc
@@ -221,6 +223,15 @@ cdef class Outbox:
                 self.spool.header(FLUSH, 0, flush.number)
         return 0
 
+    cdef int ask_for_receipt(self) except -1:
+        if self.link.pinned - self.last_receipt >= BYTES_PER_RECEIPT:
+            self.last_receipt = self.link.pinned
+            self.spool.header(FLUSH, 0, RECEIPT | self.last_receipt)
+        return 0
+
+    cdef bint awaits_receipt(self) noexcept:
+        return self.link.unpinned < self.last_receipt
+
     cdef bint announce(self, Send send) except -1:
         cdef uint64_t cost = cost_of(send.size, send.parts)
         cdef uint64_t arguments[2]
@@ -305,6 +316,7 @@ cdef class Outbox:
             send.streams = True
         self.chunk_left = send.run_length(CHUNK, least)
         self.not_lent = self.chunk_left if could_lend and not size else 0
+        self.ask_for_receipt()
         while self.chunk_left >= MIN_PADDED and self.spool.size + HEADER_SIZE < self.link.headroom:
             self.spool.header(WANT, 0, 0)  # no offer has this serial
         self.spool.header(DATA, self.chunk_left, 0)
@@ -393,8 +405,16 @@ cdef class Outbox:
             self.link.min_loan = 0
         return 0
 
+    cdef int on_receipt(self, uint64_t count) except -1:
+        if count > self.last_receipt:
+            raise ProtocolError("it sent a receipt that was not asked for")
+        self.link.unpinned = max(self.link.unpinned, count)
+        return 0
+
     cdef int on_flushed(self, uint64_t number) except -1:
         cdef Flush flush
+        if number & RECEIPT:
+            return self.on_receipt(number - RECEIPT)
         if number > self.last_flush:
             raise ProtocolError("it answered a flush that was not asked for")
         for flush in self.flushes[:]:

@@ -32,6 +32,7 @@ cdef class Reader:
 
     cdef bint between_frames(self) noexcept
     cdef object take_at_once(self, uint64_t tag, Mode mode, Py_buffer* view)
+    cdef int read_receipts(self) except -1
     cdef Py_ssize_t step(self) except -1
     cdef Py_ssize_t read_frame(self) except -1
     cdef Py_ssize_t read_body(self) except -1

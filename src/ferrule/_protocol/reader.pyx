@@ -13,6 +13,9 @@ from ferrule._protocol.storage cimport new_bytearray
 
 from ferrule._errors import ProtocolError
 
+cdef enum:
+    MAX_RECEIPTS = 16
+
 cdef char bin[MAX_SMALL]
 
 
@@ -81,6 +84,17 @@ cdef class Reader:
         self.inbox.count(tag, size)
         self.inbox.refund(cost_of(size, -1))
         return contents
+
+    cdef int read_receipts(self) except -1:
+        """For a sender. It stops at a message, which would miss the buffer of its receive."""
+        cdef char* data
+        for _ in range(MAX_RECEIPTS):
+            if not (self.outbox.awaits_receipt() and self.between_frames()):
+                break
+            if self.link.peek(&data) == 0 or data[0] not in (frames.FLUSHED, frames.CREDIT):
+                break
+            self.read_frame()
+        return 0
 
     cdef Py_ssize_t step(self) except -1:
         """Returns how many bytes it dealt with, which is 0 if it has to wait."""

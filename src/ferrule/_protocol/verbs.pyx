@@ -67,6 +67,10 @@ cdef class Verbs(Session):
             try:
                 self.check_open()
                 self.outbox.add(send)
+                try:
+                    self.reader.read_receipts()
+                except (OSError, MemoryError) as error:
+                    self.on_fault(error)
                 self.push()
             finally:
                 self.leave()

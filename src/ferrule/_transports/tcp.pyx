@@ -15,6 +15,7 @@ from ferrule._protocol.system cimport (
     MSG_DONTWAIT, MSG_NOSIGNAL, POLLIN, POLLOUT, is_passing, is_ready, recv,
 )
 from ferrule._transports.gather cimport Gather, add_to, close_gather, open_gather, push
+from ferrule._transports.splicing cimport MIN_SPLICE, Splicer
 
 
 cdef extern from "<sys/socket.h>" nogil:
@@ -48,6 +49,7 @@ cdef enum:
     AFTER_BODY = 256  # read along with a body: its COMMIT, and the frames that open the next
     LONG_CALL = 64 << 10  # worth releasing the GIL for
     SHORT_PATH = 10  # microseconds there and back, as within a host or between its containers
+    BEFORE_SPLICING = 32 << 20  # so that only a long stream pays for a ring
     MAX_GATHERED = 20 << 10
     # The kernel's copy can be ten times slower when its target is 1 to 31 bytes further into a page
     # than its source. A write often starts a page, and large buffers start within 64 bytes of one.
@@ -64,7 +66,9 @@ cdef class TcpLink(Link):
     cdef Py_ssize_t staged
     cdef bint stage_used  # since the last check
     cdef Gather gather
-    cdef bint pacing_settled
+    cdef public bint short_path
+    cdef Py_ssize_t written_long
+    cdef Splicer splicer
     cdef int burst
     cdef double last_write
     cdef int write_error
@@ -75,7 +79,7 @@ cdef class TcpLink(Link):
     cdef double last_heard
 
     def __init__(self, int fd, double peer_timeout, bytes early=b""):
-        """Takes over `fd`, which has had `keep_alive`. `early` was read with the greeting."""
+        """Takes over a non-blocking `fd` that has had `keep_alive`, and what was read early."""
         self.name, self.fd, self.peer_timeout = "tcp", fd, peer_timeout
         self.headroom = HEADROOM
         self.in_flight = True  # the end of the greeting may be
@@ -98,9 +102,8 @@ cdef class TcpLink(Link):
         return 0
 
     cdef Py_ssize_t write(self, iovec* pieces, int count) except -1:
-        cdef msghdr message
         cdef Py_ssize_t size = 0, sent
-        cdef int index, error
+        cdef int index
         for index in range(count):
             size += pieces[index].iov_len
         self.in_flight = True
@@ -108,21 +111,33 @@ cdef class TcpLink(Link):
             return size
         if self.write_error or not push(&self.gather):
             return 0
-        memset(&message, 0, sizeof(message))
-        message.msg_iov, message.msg_iovlen = pieces, count
         if size > LONG_CALL:
-            with nogil:
-                sent = sendmsg(self.fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
-                error = errno
-            if sent > LONG_CALL and not self.pacing_settled:
-                self.pacing_settled = avoid_needless_pacing(self.fd)
-        else:
-            sent = sendmsg(self.fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
-            error = errno
-            self.last_write = monotonic()
-        if sent < 0 and not is_passing(error):
-            self.write_error = error
-        return max(sent, 0)
+            return self.write_long(pieces, count, size)
+        sent = send_pieces(self.fd, pieces, count, &self.write_error)
+        self.last_write = monotonic()
+        return sent
+
+    cdef Py_ssize_t write_long(self, iovec* pieces, int count, Py_ssize_t size) except -1:
+        cdef Py_ssize_t sent
+        cdef double started
+        if self.splicer is None and self.written_long >= BEFORE_SPLICING and self.short_path:
+            self.splicer = Splicer.__new__(Splicer)
+        if self.splicer is not None and size >= MIN_SPLICE:
+            sent = self.splicer.write(self, pieces, size)
+            if sent:
+                return sent
+        started = monotonic()
+        with nogil:
+            sent = send_pieces(self.fd, pieces, count, &self.write_error)
+        self.written_long += sent
+        if self.splicer is not None:
+            self.splicer.note_plain_write(sent, monotonic() - started)
+        # The first round trips are too slow to tell a short path by.
+        elif sent > LONG_CALL and not self.short_path:
+            self.short_path = read_info(self.fd).tcpi_min_rtt <= SHORT_PATH
+            if self.short_path:
+                avoid_needless_pacing(self.fd)
+        return sent
 
     cdef inline bint in_burst(self) noexcept:
         if self.gather.size:
@@ -206,6 +221,8 @@ cdef class TcpLink(Link):
             free(self.stage)
             self.stage = NULL
         self.stage_used = False
+        if self.splicer is not None:
+            self.splicer.free_if_idle()
         if not self.in_flight:
             close_gather(&self.gather)
             return 0
@@ -225,14 +242,25 @@ cdef class TcpLink(Link):
             close_gather(&self.gather)
             unistd.close(self.fd)
         free(self.stage)
-        self.fd, self.stage, self.staged = -1, NULL, 0
+        self.fd, self.stage, self.staged, self.splicer = -1, NULL, 0, None
 
     cpdef close(self):
         self.release()
 
     cpdef disown(self):
         unistd.close(self.fd)
-        self.fd = -1
+        self.fd, self.splicer = -1, None
+
+
+cdef Py_ssize_t send_pieces(int fd, iovec* pieces, int count, int* error) noexcept nogil:
+    cdef msghdr message
+    cdef Py_ssize_t sent
+    memset(&message, 0, sizeof(message))
+    message.msg_iov, message.msg_iovlen = pieces, count
+    sent = sendmsg(fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
+    if sent < 0 and not is_passing(errno):
+        error[0] = errno
+    return max(sent, 0)
 
 
 cdef tcp_info read_info(int fd) noexcept:
@@ -243,19 +271,14 @@ cdef tcp_info read_info(int fd) noexcept:
     return info
 
 
-cdef bint avoid_needless_pacing(int fd) noexcept:
+cdef void avoid_needless_pacing(int fd) noexcept:
     """BBR spaces packets out with timers, to spare the queues on their path. Within a host there
-    are none, and the timers cost a fifth of the speed. Returns whether that is settled for good:
-    the first round trips are too slow to tell a short path by.
+    are none, and the timers cost a fifth of the speed. Anyone may choose Reno.
     """
     cdef char name[16]
     cdef unsigned size = sizeof(name)
-    if getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, &size) or strncmp(name, "bbr", 3):
-        return True
-    if read_info(fd).tcpi_min_rtt > SHORT_PATH:
-        return False
-    setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, <const char*>"reno", 4)  # which anyone may choose
-    return True
+    if not (getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, &size) or strncmp(name, "bbr", 3)):
+        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, <const char*>"reno", 4)
 
 
 cdef void set_option(int fd, int level, int name, double value) noexcept:

@@ -20,8 +20,8 @@ from ferrule._protocol.native cimport (
     compare_and_swap, full_fence, load_acquire, monotonic, store_release,
 )
 from ferrule._protocol.system cimport POLLRDHUP, is_ready
+from ferrule._transports.race cimport RIVAL, USUAL, Race
 from ferrule._transports.shm.layout cimport FOR_INPUT, Job, wake
-from ferrule._transports.shm.race cimport LEND, STREAM, Race
 from ferrule._transports.shm.ring cimport RingLink
 
 
@@ -93,15 +93,17 @@ cdef class ShmLink(RingLink):
 
     cdef Py_ssize_t size_to_lend(self, Py_ssize_t size, Py_ssize_t total,
                                  bint waited_for) except -1:
-        """Streaming needs both sides at hand throughout, whereas a loan can wait for either."""
+        """A loan takes one copy, but the kernel pins and copies it page by page. Its rival,
+        streaming, takes two, in step on two cores, and so needs both sides at hand throughout.
+        """
         self.race = None
         if not waited_for or load_acquire(&self.theirs.asleep):
             return size
         self.race = self.race_for(total)
         self.woke_reader, self.started = False, monotonic()
-        if self.race.running == STREAM:
+        if self.race.running == RIVAL:
             return 0
-        return size if self.race.leader == LEND else min(size, ROUND)
+        return size if self.race.leader == USUAL else min(size, ROUND)
 
     cdef Race race_for(self, Py_ssize_t total):
         cdef int order = (total >= 512 << 10) + (total >= 3 << 20) + (total >= BEYOND_CACHE)
@@ -112,7 +114,7 @@ cdef class ShmLink(RingLink):
     cdef void note_moved(self, Py_ssize_t size) noexcept:
         if self.race is None or size == 0:
             return
-        if self.race.running == STREAM and self.woke_reader:
+        if self.race.running == RIVAL and self.woke_reader:
             self.race.record(size, INFINITY)
         else:
             self.race.record(size, monotonic() - self.started)

@@ -1,8 +1,8 @@
 cimport cython
 
 cpdef enum Way:
-    LEND
-    STREAM
+    USUAL
+    RIVAL
 
 cdef enum:
     HEAT = 15  # samples

@@ -1,8 +1,8 @@
 from enum import IntEnum
 
 class Way(IntEnum):
-    LEND = 0
-    STREAM = 1
+    USUAL = 0
+    RIVAL = 1
 
 class Race:
     @property

@@ -1,8 +1,7 @@
-"""Learns whether large pieces move faster when lent, or when streamed through the ring.
+"""Learns whether large pieces move faster a link's usual way, or a rival one.
 
-A loan takes one copy, but the kernel pins and copies it page by page. Streaming takes two, in step
-on two cores. Either can be twice as fast as the other, with the processor, the size of the pages
-and whether the cores share a cache. So the faster leads, and the other gets a trial now and then.
+Either can be twice as fast as the other, with the processor, the size of the pages and whether the
+cores share a cache. So the faster leads, and the other gets a trial now and then.
 A heat counts by its median, since its first pieces are cold and anything may hold up another.
 """
 
@@ -17,7 +16,7 @@ cdef enum:
 @cython.final
 cdef class Race:
     def __cinit__(self):
-        self.leader = self.running = LEND
+        self.leader = self.running = USUAL
 
     cpdef void record(self, Py_ssize_t size, double seconds) noexcept:
         """A piece went the `running` way. Infinite time is a foul; the second loses the heat."""
@@ -43,7 +42,7 @@ cdef class Race:
         if self.running == self.leader:
             self.leaders_cost = cost
             if self.until_trial <= 0 or cost > self.losers_cost:
-                self.running = STREAM if self.leader == LEND else LEND
+                self.running = RIVAL if self.leader == USUAL else USUAL
             return
         if cost < self.leaders_cost:
             self.leader = self.running
