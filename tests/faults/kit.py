@@ -142,10 +142,12 @@ def fork_sleeping_child():
     return pid
 
 
-def dial_early_from_now_on():
-    """Has each `connect` over TCP alone make its socket on the calling thread."""
-    for connection in pair(ferrule, "tcp"):
-        connection.abort()
+def dial_early_from_now_on(transports=("tcp",)):
+    """Has each `connect` with these transports make its socket on the calling thread."""
+    with ferrule.listen(LOOPBACK) as listener:
+        accepting = background(listener.accept)
+        ferrule.connect(listener.address, transports=transports).abort()
+        accepting.result(PATIENCE).abort()
     get_reactor().idle = lambda: True
 
 

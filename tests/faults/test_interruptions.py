@@ -19,6 +19,7 @@ import pytest
 
 import ferrule
 from ferrule import aio
+from ferrule._protocol.greeting import Kind
 from ferrule._runtime.reactor import get_reactor
 from tests.faults import by_hand as raw
 from tests.faults import kit
@@ -229,13 +230,14 @@ def test_ctrl_c_as_the_service_thread_starts_leaves_nothing_running(peer):
     assert peer.call(interrupt_the_first_call)
 
 
-def test_connect_that_is_given_up_before_the_service_thread_sees_it_hangs_up(peer):
+@pytest.mark.parametrize("transports", [["shm", "tcp"], ["tcp"]], ids=["silent", "after hello"])
+def test_connect_that_is_given_up_before_the_service_thread_sees_it_hangs_up(peer, transports):
     def give_up(my, address):
-        kit.dial_early_from_now_on()
+        kit.dial_early_from_now_on(transports)
         busy = threading.Event()
         get_reactor().call_soon(busy.wait)
         with warnings.catch_warnings(record=True, action="always") as warned:
-            my.error = error_of(ferrule.connect, address, transports=["tcp"], timeout=0)
+            my.error = error_of(ferrule.connect, address, transports=transports, timeout=0)
             busy.set()
             ferrule.listen(kit.LOOPBACK).close()  # which is queued after the cancellation
         return type(my.error), [str(warning.message) for warning in warned]
@@ -245,6 +247,10 @@ def test_connect_that_is_given_up_before_the_service_thread_sees_it_hangs_up(pee
         assert peer.call(give_up, door.getsockname()) == (TimeoutError, [])
         with door.accept()[0] as caller:
             caller.settimeout(10)
+            if transports == ["tcp"]:
+                greeter = raw.Greeter(caller, is_server=True)
+                assert greeter.hear()[0] is Kind.HELLO
+                assert not greeter.codec.unread
             assert caller.recv(1) == b""
 
 

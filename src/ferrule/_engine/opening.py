@@ -26,9 +26,10 @@ from ferrule._runtime.tasks import Job, Task
 from ferrule._transports.opening import Opened
 
 if TYPE_CHECKING:
-    import socket
+    from ferrule._engine.dialing import Early
 
 _load = functools.cache(importlib.import_module)
+_DIALING = "ferrule._engine.dialing"
 _RDMA = "ferrule._transports.rdma"
 _loaded: set[tuple[str, ...]] = set()  # choices of transports, with TCP, that have been dialed
 
@@ -51,14 +52,14 @@ async def dial(
     private_data: bytes,
     options: Options,
     set_step: Callable[[str], None],
-    early: "socket.socket | None" = None,
+    early: "Early | None" = None,
 ) -> Channel:
     """In a job. `set_step` is told what a timeout should name."""
     arguments = reactor, address, source, private_data, options, set_step
     if address.scheme == "rdma":
         opened = await _load(_RDMA).dial(*arguments)
     else:
-        opened = await _load("ferrule._engine.dialing").dial(*arguments, early)
+        opened = await _load(_DIALING).dial(*arguments, early)
         if "tcp" in options.transports:
             _loaded.add(options.transports)
     return _new_channel(reactor, options, opened)
@@ -81,24 +82,25 @@ async def open_door(
 def start_connect(
     address: AddressLike, private_data: Buffer, source: AddressLike | None, given: OptionArguments
 ) -> Task[Channel]:
-    target, origin = parse_destination(address), parse_source(source)
+    target, origin = parse_destination(address), None if source is None else parse_source(source)
     options = parse_options(target, given)
     limit = _load(_RDMA).MAX_CONNECT_DATA if target.scheme == "rdma" else MAX_PRIVATE_DATA
     data = check_private_data(private_data, limit)
-    reactor, early = get_reactor(), None
+    reactor, sock = get_reactor(), None
     job: Job[Channel] | None = None
     try:
         # Only if the hello will follow at once, since a crowded listener drops silent callers.
         if origin is None and options.transports in _loaded and reactor.idle():
-            early = _load("ferrule._runtime.sockets").dial_early(reactor, target)
+            sock = _load("ferrule._runtime.sockets").dial_early(reactor, target)
+        early = sock and _load(_DIALING).greet_early(reactor, sock, data, options)
         job = Job(reactor, f"connecting to {target!s}", undo=Channel.abort)
         set_step = functools.partial(setattr, job, "step")
         return job.start(dial(reactor, target, origin, data, options, set_step, early))
     except BaseException:  # whose traceback would keep the socket open
         if job is not None:
             job.abandon()
-        if early is not None:
-            reactor.call_soon(early.close)
+        if sock is not None:
+            reactor.call_soon(sock.close)
         raise
 
 

@@ -12,6 +12,7 @@ cdef class Steward(Poller):
     cdef list hot
     cdef unsigned shares_seen  # at the last tick
     cdef int ticker
+    cdef double wound_at
     cdef long period  # of the ticker, or 0
     cdef long calm_ticks
     cdef bint sweeping

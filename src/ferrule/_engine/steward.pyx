@@ -101,6 +101,8 @@ cdef class Steward(Poller):
         self.loops.setdefault(weakref.ref(loop), -1)
 
     cdef int note_attention(self, Channel channel) except -1:
+        if not self.hot and monotonic() - self.wound_at > TICK * 1e-9 / 2:
+            self.period = 0  # the tick that is due has nothing to do, so begin afresh
         channel.hot = True
         self.hot.append(channel)
         channel.remove_watcher(self)
@@ -111,6 +113,8 @@ cdef class Steward(Poller):
     cdef int note_end(self, Channel channel, error) except -1:
         self.members.discard(channel)
         self.reactor.resources.discard(channel)
+        if self.hot and self.hot[-1] is channel:
+            self.hot.pop()
         level = logging.WARNING if isinstance(error, ProtocolError) else logging.DEBUG
         state = "closed" if isinstance(error, Closed) else "failed"
         # Logging or str() would run Python code; and waking the service thread is not free.
@@ -128,7 +132,7 @@ cdef class Steward(Poller):
         """A timer of the kernel's, so that starting it does not wake the service thread."""
         cdef itimerspec period
         if nanoseconds != self.period:
-            self.period = nanoseconds
+            self.period, self.wound_at = nanoseconds, monotonic()
             period.it_value.tv_sec, period.it_value.tv_nsec = 0, nanoseconds
             period.it_interval = period.it_value
             timerfd_settime(self.ticker, 0, &period, NULL)

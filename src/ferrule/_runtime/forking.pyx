@@ -27,8 +27,9 @@ cdef class Gate:
         self.forks_ended = self.forks_begun
 
     def give_way(self):
-        with self.right_of_way:
-            pass
+        if self.forks_begun != self.forks_ended:
+            with self.right_of_way:
+                pass
 
     def before_fork(self):
         """Returns whether it got the turn."""

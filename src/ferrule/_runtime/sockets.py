@@ -26,7 +26,8 @@ class _EarlySocket(socket.socket):
     """Closes when dropped: a job that is cancelled before its first step runs no `finally`."""
 
     __slots__ = ()
-    __del__ = socket.SocketType.close
+    __del__ = close = socket.SocketType.close
+    __init__, detach = socket.SocketType.__init__, socket.SocketType.detach  # which are quicker
 
 
 _new_early_socket = functools.partial(_EarlySocket, socket.AF_INET, _STREAM)
@@ -99,10 +100,22 @@ def dial_early(reactor: Reactor, address: Address) -> socket.socket | None:
     The far end then answers while the service thread wakes. Errors are left for `dial` to find.
     """
     try:
-        sock = reactor.try_own(_new_early_socket) if _is_ipv4(address.host) else None
-        return sock and _start_dialing(sock, (address.host, address.port), None)
+        host = address.host
+        sock = reactor.try_own(_new_early_socket) if _is_ipv4(host) else None
+        return sock and _start_dialing(sock, (host, address.port), None)
     except OSError:
         return None
+
+
+def ends_of(sock: socket.socket) -> tuple[Address, Address] | None:
+    """The local and the peer's address, if `dial_early` has left nothing to finish."""
+    try:
+        peer, local = sock.getpeername(), sock.getsockname()
+    except OSError as error:
+        if error.errno != errno.ENOTCONN:  # then it is a signal handler's
+            raise
+        return None
+    return None if local == peer else (Address(*local), Address(*peer))
 
 
 async def dial(
@@ -136,6 +149,7 @@ def _start_dialing(
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             sock.bind(source)
         sock.connect_ex(target)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     except BaseException:
         sock.close()
         raise
@@ -144,7 +158,6 @@ def _start_dialing(
 
 async def _reach(sock: socket.socket, target: tuple[Any, ...]) -> Address:
     try:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         try:
             peer = sock.getpeername()
         except OSError:
