@@ -133,6 +133,8 @@ def _is_numeric(host: str, *, ipv6: bool) -> bool:
 
     try:
         socket.inet_pton(socket.AF_INET6 if ipv6 else socket.AF_INET, host)
+    except TimeoutError:  # an alarm's handler raised it
+        raise
     except (OSError, ValueError):
         return False
     return True

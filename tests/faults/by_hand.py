@@ -10,7 +10,7 @@ from ferrule._protocol.greeting import Codec, Hello, Kind, decode_note, encode_n
 from tests.faults.kit import PATIENCE, MiB
 
 (MESSAGE, OFFER, WANT, START, DATA, LOAN, RETURN, COMMIT, WITHDRAW, CREDIT, STARVED) = range(1, 12)
-(FLUSH, FLUSHED, CLOSE, GET, PUT, REPLY, OUTCOME, EXPOSE, REVOKE, REVOKED) = range(12, 22)
+(FLUSH, FLUSHED, CLOSE, GET, PUT, REPLY, OUTCOME, EXPOSE, REVOKE, REVOKED, RECEIPT) = range(12, 23)
 
 # Offsets in one side of the shared memory.
 SLOTS_READ, BULK_READ, JOB, SLOTS, BULK = 128, 136, 256, 4096, 4096 + 256 * 128

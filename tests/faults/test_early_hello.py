@@ -1,6 +1,9 @@
 """`connect` says hello from the calling thread when it can. That must change nothing else."""
 
+import functools
+import itertools
 import socket
+import sys
 
 import pytest
 
@@ -40,12 +43,36 @@ def test_a_port_where_nobody_listens_refuses(front):
 
 def test_a_host_that_is_slow_to_answer_gets_its_hello_later():
     with socket.create_server(("127.0.0.1", 0), backlog=0) as door:
+        door.settimeout(PATIENCE)
         address = door.getsockname()
         with socket.create_connection(address):  # fills the queue, so the next request is dropped
-            error = error_of(ferrule.connect, address, transports=["tcp"], timeout=0.1)
-            assert "opening a TCP connection" in str(error)
-            dialing = background(ferrule.connect, address, transports=["tcp"])
+            dial = functools.partial(ferrule.connect, address, transports=["tcp"])
+            kit.eventually(lambda: "opening a TCP connection" in str(error_of(dial, timeout=0.1)))
+            dialing = background(dial)
             door.accept()[0].close()
             with door.accept()[0] as caller:
                 assert caller.recv(8, socket.MSG_WAITALL) == b"\x89ferrule"
     assert type(dialing.exception(PATIENCE)) is ferrule.PeerLost
+
+
+def test_what_a_signal_handler_raises_at_any_step_reaches_the_caller():
+    def strike(frame, event, _):
+        if event == "return" and frame.f_code.co_name == "start_connect":
+            sys.setprofile(None)
+        elif event == "c_return" and next(events) == step:
+            struck.append(step)
+            raise TimeoutError("alarm")
+
+    struck = []
+    with socket.create_server(("127.0.0.1", 0), backlog=256) as door:
+        dial = functools.partial(ferrule.connect, door.getsockname(), transports=["tcp"])
+        for step in range(256):
+            events = itertools.count()
+            sys.setprofile(strike)
+            try:
+                dial(timeout=0)
+            except TimeoutError as error:
+                if step not in struck:
+                    break
+                assert str(error) == "alarm"
+    assert 5 < len(struck) < 256

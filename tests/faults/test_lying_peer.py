@@ -54,7 +54,7 @@ LIES = {
     "withdrawal of another": (BEGUN + frame(raw.WITHDRAW, 2), "not offered"),
     "return of no loan": (frame(raw.RETURN, 8), "fetched 8 of 0"),
     "answer to no flush": (frame(raw.FLUSHED, 1), "flush"),
-    "receipt for nothing": (frame(raw.FLUSHED, 2**63 + 1), "receipt"),
+    "receipt for nothing": (frame(raw.RECEIPT, 1), "receipt"),
     "reply to no get": (frame(raw.REPLY, 1, 1), "get that was not made"),
     "outcome of nothing": (frame(raw.OUTCOME, 1, 0), "not waiting"),
     "transfer in a transfer": (BEGUN + frame(raw.PUT, 2, 0, 0, 0, 8), "middle of another"),

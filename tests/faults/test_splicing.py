@@ -5,14 +5,17 @@ import itertools
 import os
 import random
 import resource
+import select
 import signal
 import socket
 import struct
+import time
 from pathlib import Path
 
 import pytest
 
 import ferrule
+from ferrule._runtime.reactor import EXIT_DEADLINE
 from tests.faults import by_hand as raw
 from tests.faults import kit
 from tests.faults.kit import PATIENCE, KiB, MiB, background, connect_to, error_of, payload
@@ -109,18 +112,49 @@ def test_what_was_spliced_outlives_the_ring(peer, stream):
     assert stream.link.pinned > before
     kit.eventually(lambda: rings() == 0, "an idle connection keeps its ring")
     peer.resume()
-    stream.send()
-    assert rings() == 1
+    stream.send_until_spliced()
 
 
-def test_a_stopped_receiver_gets_everything_after_the_sender_has_gone(peer, stream):
-    """Its receipt is then answered with a reset."""
-    peer.stop()
-    stream.send(100 * KiB)
-    stream.connection.close(timeout=PATIENCE)
-    stream.connection.abort()
+def test_what_the_kernel_holds_for_a_stopped_receiver_arrives_after_the_sender_has_gone(peer):
+    """A receipt would draw a reset, as would credit, which this much buffering puts off."""
+
+    def receive_until_lost(my):
+        assert type(error_of(count_in_order, my.connection)) is ferrule.PeerLost
+        return my.connection.stats()["messages_received"]
+
+    with connect_to(peer, ferrule, "tcp", max_buffered=4096 * MiB) as connection:
+        peer.start(receive_until_lost)
+        stream = Stream(connection).send_until_spliced()
+        peer.stop()
+        with pytest.raises(TimeoutError):
+            for _ in range(200):
+                stream.send(timeout=EXIT_DEADLINE)
+        connection.abort()
     assert rings() == 0
     peer.resume()
+    assert peer.result() == stream.count
+
+
+def test_receipts_pause_after_input_has_lain_unread_and_then_resume(peer):
+    def ask():
+        client.write(raw.frame(raw.WANT, 2**63 + 1))
+
+    def answered():
+        ask()
+        return select.select([client.sock], [], [], 0.05)[0]
+
+    with raw.RawClient(peer.call(kit.listen_in, "tcp"), "tcp") as client:
+        peer.call(kit.accept_in)
+        ask()
+        client.wait_for(raw.frame(raw.RECEIPT, 1))
+        peer.stop()
+        ask()
+        time.sleep(1)
+        resumed = time.monotonic()
+        peer.resume()
+        kit.eventually(answered)
+        assert time.monotonic() - resumed >= 2
+        assert client.sock.recv(16) == raw.frame(raw.RECEIPT, 1)
 
 
 def test_a_full_socket_takes_part_of_a_write(stream):
@@ -148,6 +182,8 @@ def test_a_process_with_no_descriptor_to_spare_writes_plainly(stream):
 
 
 def test_a_peer_that_sends_no_receipts_is_still_served():
+    """As earlier releases do not."""
+
     def read_messages(count):
         with client.sock.makefile("rb") as frames:
             frames.read(struct.unpack("<BH", frames.read(3))[1])  # the greeting's ACCEPT
@@ -162,7 +198,7 @@ def test_a_peer_that_sends_no_receipts_is_still_served():
                 elif kind == raw.COMMIT:
                     numbers.append(kit.number_of(message))
                     message = b""
-                elif kind == raw.FLUSH:
+                elif kind == raw.WANT and word:
                     asked.append(word)
             return numbers
 
@@ -174,9 +210,9 @@ def test_a_peer_that_sends_no_receipts_is_still_served():
             stream.send()
         assert reading.result(PATIENCE) == list(range(150))
         stream.connection.abort()
-    assert 0 < stream.link.pinned <= RING
+    assert 0 < stream.link.pinned - stream.link.unpinned <= RING
     assert asked
-    assert all(2**63 < word <= 2**63 + RING for word in asked)
+    assert all(2**63 < word <= 2**63 + stream.link.pinned for word in asked)
 
 
 def own_stream():

@@ -36,14 +36,13 @@ def test_a_sender_that_never_waits_reads_receipts_but_no_message():
     assert pair.a.link.incoming.endswith(b"for later")
 
 
-def test_a_receipt_ends_no_flush():
-    pair, first = asked_for_a_receipt()
-    pair.carry(pair.a, 2 * MiB)
-    flush = pair.a.flush()
-    pair.b.progress()
-    pair.carry(pair.b, MiB)
+def test_no_receipt_leaves_while_there_is_more_to_read():
+    pair, _ = asked_for_a_receipt()
+    pair.a.isend(bytes(3 * MiB), 0)
     pair.a.progress()
-    assert pair.a.link.unpinned == first
-    assert not flush.finished
+    pair.carry(pair.a, 8 * MiB)
+    while pair.b.link.incoming:
+        assert not pair.b.link.outgoing
+        pair.b.progress()
     pair.settle()
-    assert flush.finished
+    assert pair.a.link.unpinned > 3 * MiB

@@ -69,11 +69,11 @@ def test_loan_credit_flush_and_close():
     assert exchange(pair, pair.b) == frame(10, 70_384) + frame(13, 1) + frame(14, 1)
 
 
-def test_any_flush_is_answered_even_within_a_transfer():
+def test_a_receipt_even_within_a_transfer():
     session = new_session()
-    session.link.incoming += frame(2, 0, 1, 5) + frame(4, 1, 1) + frame(12, 2**63 + 4096)
+    session.link.incoming += frame(2, 0, 1, 5) + frame(4, 1, 1) + frame(3, 2**63 + 4096)
     session.progress()
-    assert said(session) == frame(13, 2**63 + 4096)
+    assert said(session) == frame(22, 4096)
 
 
 def test_get_and_put():
@@ -118,6 +118,7 @@ def test_shared_memory_size():
     [
         frame(0),
         frame(22),
+        frame(23),
         frame(1, body=bytes(1)) + frame(1, body=bytes(65537)),
         frame(1, body=bytes(7), parts=1),
         frame(1, 0, 2, body=b"abc", parts=1),

@@ -24,7 +24,7 @@ NUMBERS = [number % 2**64 for number in NUMBERS]
 KEY = bytes(16)
 ARGUMENTS = {raw.START: 1, raw.REPLY: 1, raw.OUTCOME: 1, raw.OFFER: 2, raw.LOAN: 2}
 KEYED = {raw.GET: 2, raw.PUT: 2, raw.EXPOSE: 3, raw.REVOKE: 0, raw.REVOKED: 0}
-RAW_BYTES, CALL, POKE = 22, 23, 24
+RAW_BYTES, CALL, POKE = 25, 23, 24
 FILLING = b"\xee"
 
 

@@ -12,7 +12,7 @@ from ferrule._options import Options
 from ferrule._protocol.greeting import MAX_BODY, NONCE_SIZE, Codec, Hello, Kind
 from ferrule._protocol.link import Link
 from ferrule._runtime.reactor import Reactor
-from ferrule._runtime.sockets import address_of
+from ferrule._runtime.sockets import address_of, from_signal_handler
 from ferrule._runtime.tasks import readable
 from ferrule._transports.opening import TOKEN_SIZE, Meeting, Opened, Upgrade
 from ferrule._transports.tcp import TcpLink
@@ -75,6 +75,8 @@ class Dialogue:
             if unsent:
                 self.sock.sendall(unsent, socket.MSG_NOSIGNAL)
         except OSError as error:
+            if from_signal_handler(error):
+                raise
             raise self._lost(reason_of(error)) from None
 
     async def hear(self, *expected: Kind) -> tuple[Kind, bytes]:

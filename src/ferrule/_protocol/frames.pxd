@@ -25,6 +25,7 @@ cdef enum:
     EXPOSE = 19
     REVOKE = 20
     REVOKED = 21
+    RECEIPT = 22
 
 cdef enum:
     HEADER_SIZE = 16
@@ -53,6 +54,11 @@ cdef inline uint32_t code_of(int kind, Py_ssize_t parts) noexcept:
 cdef inline bint is_reserved(uint64_t tag) noexcept:
     """Such tags are for ferrule's own layers: applications neither see nor count them."""
     return tag >> 63
+
+
+cdef inline uint64_t receipt_mark() noexcept:
+    """In a WANT, which peers that send no receipts ignore, since no offer has such a serial."""
+    return <uint64_t>1 << 63
 
 
 cdef inline Py_ssize_t table_size(Py_ssize_t parts) noexcept:

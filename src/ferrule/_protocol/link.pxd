@@ -91,6 +91,8 @@ cdef class Link:
     # On return its local memory is not touched again, even if that means ending the link.
     cdef int stop_access(self, owner) except -1
 
+    # Whether input was lately left unread for so long that the peer may have exited meanwhile.
+    cdef bint lagged(self) noexcept
     # Whether the peer would still get all that was written if the link were closed now.
     cdef bint delivered(self) except -1
     # Called a few times in each `peer_timeout`, to notice an unreachable host.

@@ -83,6 +83,9 @@ cdef class Link:
     cdef int stop_access(self, owner) except -1:
         return 0
 
+    cdef bint lagged(self) noexcept:
+        return False
+
     cdef bint delivered(self) except -1:
         return True
 

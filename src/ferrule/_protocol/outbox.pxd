@@ -56,13 +56,13 @@ cdef class Outbox:
     cdef int on_want(self, uint64_t serial) except -1
     cdef int on_return(self, uint64_t fetched) except -1
     cdef int on_flushed(self, uint64_t number) except -1
+    cdef int on_receipt(self, uint64_t count) except -1
     cdef bint awaits_receipt(self) noexcept
 
     cdef void count(self, uint64_t tag, Py_ssize_t size) noexcept
     cdef int compose(self) except -1
     cdef int ask_for_flushes(self) except -1
     cdef int ask_for_receipt(self) except -1
-    cdef int on_receipt(self, uint64_t count) except -1
     cdef bint announce(self, Send send) except -1
     cdef int choose(self) except -1
     cdef int begin(self, Send send) except -1

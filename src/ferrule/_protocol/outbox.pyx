@@ -10,7 +10,7 @@ from posix.uio cimport iovec
 
 from ferrule._protocol.frames cimport (
     COMMIT, DATA, FLUSH, HEADER_SIZE, LOAN, MAX_OFFERS, MAX_SMALL, MESSAGE, OFFER, START, STARVED,
-    WANT, WITHDRAW, Header, code_of, cost_of, is_reserved,
+    WANT, WITHDRAW, Header, code_of, cost_of, is_reserved, receipt_mark,
 )
 from ferrule._protocol.sending cimport COMMITTED, MOVING, OFFERED, QUEUED
 
@@ -26,7 +26,6 @@ cdef enum:
 
 cdef char zeros[MAX_SMALL]
 cdef uint64_t NO_SERIAL = <uint64_t>-1
-cdef uint64_t RECEIPT = <uint64_t>1 << 63  # in the number of a FLUSH
 
 
 @cython.no_gc
@@ -226,7 +225,7 @@ cdef class Outbox:
     cdef int ask_for_receipt(self) except -1:
         if self.link.pinned - self.last_receipt >= BYTES_PER_RECEIPT:
             self.last_receipt = self.link.pinned
-            self.spool.header(FLUSH, 0, RECEIPT | self.last_receipt)
+            self.spool.header(WANT, 0, receipt_mark() | self.last_receipt)
         return 0
 
     cdef bint awaits_receipt(self) noexcept:
@@ -406,15 +405,13 @@ cdef class Outbox:
         return 0
 
     cdef int on_receipt(self, uint64_t count) except -1:
-        if count > self.last_receipt:
+        if not 0 < count <= self.last_receipt:
             raise ProtocolError("it sent a receipt that was not asked for")
         self.link.unpinned = max(self.link.unpinned, count)
         return 0
 
     cdef int on_flushed(self, uint64_t number) except -1:
         cdef Flush flush
-        if number & RECEIPT:
-            return self.on_receipt(number - RECEIPT)
         if number > self.last_flush:
             raise ProtocolError("it answered a flush that was not asked for")
         for flush in self.flushes[:]:

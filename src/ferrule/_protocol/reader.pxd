@@ -26,6 +26,7 @@ cdef class Reader:
     cdef Py_ssize_t loan_size
     cdef Py_ssize_t loan_fetched
     cdef bint loan_likely  # as the transfer's next frame
+    cdef uint64_t receipt_owed
     cdef bint dry  # `take_at_once` found the link empty
     cdef bint peer_closed
     cdef bint peer_saw_close
@@ -33,6 +34,7 @@ cdef class Reader:
     cdef bint between_frames(self) noexcept
     cdef object take_at_once(self, uint64_t tag, Mode mode, Py_buffer* view)
     cdef int read_receipts(self) except -1
+    cdef int send_receipt(self) except -1
     cdef Py_ssize_t step(self) except -1
     cdef Py_ssize_t read_frame(self) except -1
     cdef Py_ssize_t read_body(self) except -1

@@ -23,7 +23,7 @@ cdef Py_ssize_t arguments_size(Header* header) except -1:
     """The bytes of the frame that are numbers, not payload."""
     cdef int kind = header.code & 0xff
     cdef Py_ssize_t count = 0
-    if not frames.MESSAGE <= kind <= frames.REVOKED:
+    if not frames.MESSAGE <= kind <= frames.RECEIPT:
         raise ProtocolError(f"it sent a frame of the unknown kind {kind}")
     if header.code >> 8 and kind != frames.MESSAGE and kind != frames.OFFER:
         raise ProtocolError(f"it sent a frame of kind {kind} in parts")
@@ -91,9 +91,18 @@ cdef class Reader:
         for _ in range(MAX_RECEIPTS):
             if not (self.outbox.awaits_receipt() and self.between_frames()):
                 break
-            if self.link.peek(&data) == 0 or data[0] not in (frames.FLUSHED, frames.CREDIT):
+            if self.link.peek(&data) == 0 or data[0] not in (frames.RECEIPT, frames.CREDIT):
                 break
             self.read_frame()
+        return 0
+
+    cdef int send_receipt(self) except -1:
+        """Only when the link has run dry. The kernel of a sender that has exited answers with a
+        reset, and drops what it had still to deliver.
+        """
+        if self.receipt_owed and not (self.peer_closed or self.link.lagged()):
+            self.spool.header(frames.RECEIPT, 0, self.receipt_owed)
+            self.receipt_owed = 0
         return 0
 
     cdef Py_ssize_t step(self) except -1:
@@ -183,6 +192,10 @@ cdef class Reader:
                 self.inbox.on_whole(message)
         elif kind == frames.OFFER:
             self.inbox.on_offer(word, self.frame.arguments[0], self.frame.arguments[1], parts)
+        elif kind == frames.WANT and word & frames.receipt_mark():
+            self.receipt_owed = word - frames.receipt_mark()
+        elif kind == frames.RECEIPT:
+            self.outbox.on_receipt(word)
         elif kind == frames.WANT:
             self.outbox.on_want(word)
         elif kind == frames.RETURN:

@@ -107,6 +107,8 @@ cdef class Session:
         for _ in range(STEPS_PER_TURN):
             count = self.reader.step()
             total += count
+            if count == 0:
+                self.reader.send_receipt()
             if count == 0 or total >= BYTES_PER_TURN or self.reader.peer_saw_close:
                 break
             if self.inbox.handed_over or (until is not None and until.finished):

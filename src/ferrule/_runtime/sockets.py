@@ -94,6 +94,11 @@ async def bind(reactor: Reactor, address: Address, backlog: int) -> socket.socke
     return sock
 
 
+def from_signal_handler(error: OSError) -> bool:
+    """Such as an alarm's TimeoutError, which must reach the caller as it is."""
+    return error.errno is None
+
+
 def dial_early(reactor: Reactor, address: Address) -> socket.socket | None:
     """From any thread: starts what `dial` finishes, if no name has to be resolved first.
 
@@ -103,7 +108,9 @@ def dial_early(reactor: Reactor, address: Address) -> socket.socket | None:
         host = address.host
         sock = reactor.try_own(_new_early_socket) if _is_ipv4(host) else None
         return sock and _start_dialing(sock, (host, address.port), None)
-    except OSError:
+    except OSError as error:
+        if from_signal_handler(error):
+            raise
         return None
 
 
@@ -112,7 +119,7 @@ def ends_of(sock: socket.socket) -> tuple[Address, Address] | None:
     try:
         peer, local = sock.getpeername(), sock.getsockname()
     except OSError as error:
-        if error.errno != errno.ENOTCONN:  # then it is a signal handler's
+        if from_signal_handler(error):
             raise
         return None
     return None if local == peer else (Address(*local), Address(*peer))

@@ -72,11 +72,10 @@ cdef class Splicer:
         if self.ring == NULL and not self.make_ring(link):
             self.race.record(size, INFINITY)
             return 0
-        self.used = True
         size = min(size, <Py_ssize_t>(RING - (link.pinned - link.unpinned)))
         if size < MIN_SPLICE or not is_ready(link.fd, POLLOUT):
             return 0
-        started = monotonic()
+        self.used, started = True, monotonic()
         with nogil:
             sent = send_through(link.fd, self.ring, link.pinned % RING, pieces, size)
         if sent:

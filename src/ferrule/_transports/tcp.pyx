@@ -32,6 +32,7 @@ cdef extern from "<linux/tcp.h>" nogil:
     struct tcp_info:
         uint8_t tcpi_retransmits
         uint8_t tcpi_probes
+        uint32_t tcpi_last_data_recv
         uint32_t tcpi_segs_in
         uint32_t tcpi_min_rtt
     enum:
@@ -57,6 +58,8 @@ cdef enum:
     BURST = 4  # writes that go at once before gathering starts
 
 cdef double BURST_GAP = 10e-6
+cdef double LAG = 0.5  # well within the time for which an exiting peer waits
+cdef double CATCHING_UP = 2.0  # a full socket drops packets, and so runs dry before they are resent
 
 
 @cython.final
@@ -71,6 +74,7 @@ cdef class TcpLink(Link):
     cdef Splicer splicer
     cdef int burst
     cdef double last_write
+    cdef double last_read, lagged_until
     cdef int write_error
     cdef str lost
     cdef double peer_timeout
@@ -83,6 +87,7 @@ cdef class TcpLink(Link):
         self.name, self.fd, self.peer_timeout = "tcp", fd, peer_timeout
         self.headroom = HEADROOM
         self.in_flight = True  # the end of the greeting may be
+        self.last_read = monotonic()
         open_gather(&self.gather, fd)
         self.need_stage()
         if len(early) > STAGE:
@@ -156,6 +161,7 @@ cdef class TcpLink(Link):
         if self.staged == 0 and self.ended is None:
             self.work()
             self.need_stage()
+            self.look_for_lag()
             self.stage_start = 0
             count = recv(self.fd, self.stage, STAGE, MSG_DONTWAIT)
             self.staged = self.received(count, errno)
@@ -177,6 +183,7 @@ cdef class TcpLink(Link):
         if room > LONG_CALL and self.lost is None and not is_ready(self.fd, POLLIN):
             return 0
         self.need_stage()
+        self.look_for_lag()
         pieces[0] = iovec(into, room)
         pieces[1] = iovec(self.stage, AFTER_BODY)
         if room > LONG_CALL:
@@ -189,6 +196,17 @@ cdef class TcpLink(Link):
         count = self.received(count, error)
         self.stage_start, self.staged = 0, max(0, count - room)
         return min(count, room)
+
+    cdef inline void look_for_lag(self) noexcept:
+        """Before a read, which would let new data in."""
+        cdef double now = monotonic()
+        if now - self.last_read > LAG and is_ready(self.fd, POLLIN):
+            if read_info(self.fd).tcpi_last_data_recv > 1000 * LAG:
+                self.lagged_until = now + CATCHING_UP
+        self.last_read = now
+
+    cdef bint lagged(self) noexcept:
+        return self.last_read < self.lagged_until
 
     cdef Py_ssize_t received(self, Py_ssize_t count, int error) except -1:
         if count > 0:
