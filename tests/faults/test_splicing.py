@@ -20,7 +20,7 @@ from tests.faults import by_hand as raw
 from tests.faults import kit
 from tests.faults.kit import PATIENCE, KiB, MiB, background, connect_to, error_of, payload
 
-RING = 4 * MiB
+RING = 8 * MiB
 
 
 def rings():
@@ -148,10 +148,11 @@ def test_receipts_pause_after_input_has_lain_unread_and_then_resume(peer):
         ask()
         client.wait_for(raw.frame(raw.RECEIPT, 1))
         peer.stop()
-        ask()
+        client.write(raw.frame(raw.MESSAGE, body=b"stale"))
         time.sleep(1)
         resumed = time.monotonic()
         peer.resume()
+        assert peer.call(lambda my: my.connection.recv()) == b"stale"
         kit.eventually(answered)
         assert time.monotonic() - resumed >= 2
         assert client.sock.recv(16) == raw.frame(raw.RECEIPT, 1)

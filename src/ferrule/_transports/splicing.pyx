@@ -45,7 +45,7 @@ cdef extern from "<sys/mman.h>" nogil:
 cdef enum:
     PAGE = 4096
     HUGE_PAGE = 2 << 20
-    RING = 4 << 20
+    RING = 8 << 20
     STEP = 512 << 10  # the receiver waits for the copy of the first
     MAX_RINGS = 8  # in a process
 
