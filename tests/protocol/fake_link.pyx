@@ -18,7 +18,8 @@ cdef class FakeLink(Link):
     cdef public bint reads_recalled  # as a real link may, finding whatever lies there by then
     cdef public bint hung_up
     cdef public FakeLink peer
-    cdef readonly bint closed
+    cdef public object during_peek
+    cdef readonly bint closed, armed
     cdef readonly list calls  # by name, of those that take a real link time
     cdef uint64_t loan, loan_size
     cdef uint64_t landing  # an address in the memory that is registered for fetches, or 0
@@ -44,6 +45,8 @@ cdef class FakeLink(Link):
         return len(self.outgoing) - before
 
     cdef Py_ssize_t peek(self, char** data) except -1:
+        if self.during_peek is not None:
+            self.during_peek()
         data[0] = self.incoming
         if self.hung_up and not self.incoming:
             self.ended = "it hung up"
@@ -54,6 +57,7 @@ cdef class FakeLink(Link):
         return 0
 
     cdef int arm(self, bint writing) except -1:
+        self.armed = True
         if writing and len(self.outgoing) < self.capacity:
             return 0
         return not (self.fetchable if self.fetch_pending else self.incoming or self.hung_up)

@@ -151,7 +151,10 @@ cdef class Steward(Poller):
             if not channel.hot:
                 continue
             if (channel.ticks_left or channel.lockers) and not channel.over:
-                channel.ticks_left = max(0, channel.ticks_left - 1) if tasks_advance else 0
+                if channel.lockers:  # the time alone counts from the end of a long turn
+                    channel.ticks_left = max(1, channel.ticks_left)
+                else:
+                    channel.ticks_left = channel.ticks_left - 1 if tasks_advance else 0
                 self.hot.append(channel)
                 continue
             channel.hot, self.calm_ticks = False, 0
