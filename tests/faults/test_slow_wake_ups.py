@@ -1,5 +1,6 @@
 """Polls outlast `spin` where two busy sides would take turns to sleep, and hardly anywhere else."""
 
+import asyncio
 import ctypes
 import signal
 import subprocess
@@ -79,6 +80,24 @@ def test_both_poll_again_after_one_has_dozed_off(transport, slow_host, receive):
         counts = sorted(client.call(sleeps_in_round_trips) for _ in range(5))
     assert counts[-1] > 0, "the wake-ups were not slowed"
     assert counts[2] < TRIPS / 5
+
+
+def test_a_tasks_wake_up_includes_its_way_through_the_loop(transport):
+    async def spins_allowed_next(client):
+        receive = client.irecv()
+        receiving = asyncio.create_task(receive.wait())
+        await asyncio.sleep(SPIN / 2)
+        server.inner.isend(b"x")
+        while not receive._operation.finished:
+            await asyncio.sleep(0)
+        time.sleep(4 * SPIN)
+        await receiving
+        return client._channel.patience.allowance() / SPIN
+
+    front = kit.front_named("asyncio")
+    client, server = kit.pair(front, transport, spin=SPIN)
+    with client, server:
+        assert any(front.call(spins_allowed_next, client.inner) > 2.5 for _ in range(10))
 
 
 def share_of_a_core(call):

@@ -41,7 +41,7 @@ cdef class Channel(Verbs):
     cdef void* latest  # the operation of the latest call to wait or receive; only compared
     cdef double check_interval
     cdef Backoff glances
-    cdef Patience patience
+    cdef readonly Patience patience
     cdef object __weakref__
 
     cdef int attend(self) except -1

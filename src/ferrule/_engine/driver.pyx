@@ -61,7 +61,6 @@ cdef class Driver(Poller):
         if channel.lingerer is self:  # no task came back for it
             return channel.remove_watcher(self)
         channel.attend()
-        channel.patience.note_woken(monotonic())
         channel.drive(None, woken)
         if channel.midway() and not channel.inbox.handed_over and channel in self.ready:
             del self.ready[channel]  # in a slow loop, the next dispatch is far off
@@ -128,6 +127,8 @@ cdef class Vigil(Waiter):
             operation.remove_waiter(self)
         for channel in self.channels:
             channel.keepers -= 1
+            # Only now, since the way through the loop is most of what a task's wake-up costs.
+            channel.patience.note_woken(monotonic())
             if waits := self.driver.waits.pop(channel) - 1:
                 self.driver.waits[channel] = waits
             elif self.lingers:
