@@ -1,6 +1,7 @@
 """Long TCP streams within a host, whose bytes the receiver reads from a ring of the sender's."""
 
 import contextlib
+import fcntl
 import itertools
 import os
 import random
@@ -29,6 +30,14 @@ def rings():
     sizes = [int(words[1]) * KiB for words in fields if words[0] == "Size:"]
     flags = [words for words in fields if words[0] == "VmFlags:"]
     return sum(size for size, names in zip(sizes, flags, strict=True) if "wf" in names) // RING
+
+
+def large_pipes():
+    ends = 0
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            ends += fcntl.fcntl(int(fd), fcntl.F_GETPIPE_SZ) == 512 * KiB
+    return ends / 2
 
 
 class Stream:
@@ -111,6 +120,7 @@ def test_what_was_spliced_outlives_the_ring(peer, stream):
     stream.send(600 * KiB)
     assert stream.link.pinned > before
     kit.eventually(lambda: rings() == 0, "an idle connection keeps its ring")
+    assert large_pipes() == 0
     peer.resume()
     stream.send_until_spliced()
 
@@ -168,6 +178,7 @@ def test_a_full_socket_takes_part_of_a_write(stream):
 
 
 def test_a_process_with_no_descriptor_to_spare_writes_plainly(stream):
+    kit.eventually(lambda: large_pipes() == 0, "an idle connection keeps its pipe")
     limits, before = resource.getrlimit(resource.RLIMIT_NOFILE), stream.link.pinned
     resource.setrlimit(resource.RLIMIT_NOFILE, (16, limits[1]))
     try:
@@ -238,25 +249,26 @@ def fork_beside_a_ring(_):
     stream, reading = own_stream()
     stream.send_until_spliced()
     if not (pid := os.fork()):
-        os._exit(rings())
+        os._exit(rings() or large_pipes() > 0)
     for _ in range(10):
         stream.send()
     stream.connection.close()
     return os.waitpid(pid, 0)[1], reading.result(PATIENCE) - stream.count
 
 
-def test_a_forked_child_keeps_no_ring(peer):
+def test_a_forked_child_keeps_no_ring_or_pipe(peer):
     assert peer.call(fork_beside_a_ring) == (0, 0)
 
 
-def test_a_process_has_at_most_eight_rings():
+def test_a_process_has_at_most_eight_rings_and_keeps_one_pipe():
     streams, readers = zip(*(own_stream() for _ in range(10)), strict=True)
-    most = 0
+    most = most_pipes = 0
     for _ in range(60):
         for stream in streams:
             stream.send()
-        most = max(most, rings())
+        most, most_pipes = max(most, rings()), max(most_pipes, large_pipes())
     for stream, reading in zip(streams, readers, strict=True):
         stream.connection.close()
         assert reading.result(PATIENCE) == 60
-    assert most == 8
+    assert (most, most_pipes) == (8, 1)
+    assert (rings(), large_pipes()) == (0, 0)

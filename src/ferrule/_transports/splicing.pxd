@@ -13,6 +13,7 @@ cdef enum:
 cdef class Splicer:
     cdef Race race
     cdef char* ring
+    cdef int pipe[2]
     cdef bint used  # since the last `free_if_idle`
 
     cdef Py_ssize_t write(self, Link link, iovec* pieces, Py_ssize_t size) noexcept
@@ -20,3 +21,5 @@ cdef class Splicer:
     cdef void free_if_idle(self) noexcept
     cdef void free(self) noexcept
     cdef bint make_ring(self, Link link) noexcept
+    cdef bint open_pipe(self) noexcept
+    cdef void close_pipe(self) noexcept

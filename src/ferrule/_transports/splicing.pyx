@@ -51,7 +51,7 @@ cdef enum:
 
 cdef double HANDICAP = 1.1  # for what the sender does not see: the receiver reads from memory
 
-cdef int rings = 0
+cdef int rings = 0, pipes = 0
 
 
 @cython.final
@@ -59,13 +59,14 @@ cdef int rings = 0
 cdef class Splicer:
     def __cinit__(self):
         self.race = Race.__new__(Race)
+        self.pipe[0] = -1
 
     def __dealloc__(self):
         self.free()
 
     cdef Py_ssize_t write(self, Link link, iovec* pieces, Py_ssize_t size) noexcept:
         """Returns how much the socket took. With 0, a plain write follows, and finds any error."""
-        cdef Py_ssize_t sent
+        cdef Py_ssize_t sent = 0
         cdef double started
         if self.race.running == USUAL:
             return 0
@@ -76,8 +77,13 @@ cdef class Splicer:
         if size < MIN_SPLICE or not is_ready(link.fd, POLLOUT):
             return 0
         self.used, started = True, monotonic()
-        with nogil:
-            sent = send_through(link.fd, self.ring, link.pinned % RING, pieces, size)
+        if self.pipe[0] >= 0 or self.open_pipe():
+            with nogil:
+                sent = send_through(link.fd, self.pipe, self.ring, link.pinned % RING, pieces, size)
+        # It may hold bytes that the socket had no room for. And large pipes count against a quota
+        # that the user's other programs share, so a process keeps just one.
+        if sent < size or pipes > 1:
+            self.close_pipe()
         if sent:
             self.race.record(sent, HANDICAP * (monotonic() - started))
         else:
@@ -110,6 +116,21 @@ cdef class Splicer:
         rings += 1
         return True
 
+    cdef bint open_pipe(self) noexcept:
+        global pipes
+        if pipe2(self.pipe, O_CLOEXEC | O_NONBLOCK):
+            return False
+        pipes += 1
+        return fcntl(self.pipe[0], F_SETPIPE_SZ, <int>STEP) >= 0
+
+    cdef void close_pipe(self) noexcept:
+        global pipes
+        if self.pipe[0] >= 0:
+            unistd.close(self.pipe[0])
+            unistd.close(self.pipe[1])
+            self.pipe[0] = -1
+            pipes -= 1
+
     cdef void free_if_idle(self) noexcept:
         if not self.used:
             self.free()
@@ -118,33 +139,25 @@ cdef class Splicer:
     cdef void free(self) noexcept:
         """The kernel keeps the pages that the peer has yet to read."""
         global rings
+        self.close_pipe()
         if self.ring != NULL:
             munmap(self.ring, RING)
             self.ring = NULL
             rings -= 1
 
 
-cdef Py_ssize_t send_through(int fd, char* ring, Py_ssize_t start, iovec* pieces,
+cdef Py_ssize_t send_through(int fd, int* ends, char* ring, Py_ssize_t start, iovec* pieces,
                              Py_ssize_t size) noexcept nogil:
-    """The pipe lasts for one write: it may be left with bytes that the socket had no room for,
-    and large ones count against a quota that the user's other programs share.
-    """
-    cdef int ends[2]
     cdef sigset_t broken_pipe, mask
     cdef timespec no_time = timespec(0, 0)
-    cdef Py_ssize_t sent = 0
-    if pipe2(ends, O_CLOEXEC | O_NONBLOCK):
-        return 0
-    if fcntl(ends[0], F_SETPIPE_SZ, <int>STEP) >= 0:
-        sigemptyset(&broken_pipe)  # splice has no MSG_NOSIGNAL
-        sigaddset(&broken_pipe, SIGPIPE)
-        pthread_sigmask(SIG_BLOCK, &broken_pipe, &mask)
-        sent = splice_steps(fd, ends, ring, start, pieces, size)
-        if sent < size:
-            sigtimedwait(&broken_pipe, NULL, &no_time)
-        pthread_sigmask(SIG_SETMASK, &mask, NULL)
-    unistd.close(ends[0])
-    unistd.close(ends[1])
+    cdef Py_ssize_t sent
+    sigemptyset(&broken_pipe)  # splice has no MSG_NOSIGNAL
+    sigaddset(&broken_pipe, SIGPIPE)
+    pthread_sigmask(SIG_BLOCK, &broken_pipe, &mask)
+    sent = splice_steps(fd, ends, ring, start, pieces, size)
+    if sent < size:
+        sigtimedwait(&broken_pipe, NULL, &no_time)
+    pthread_sigmask(SIG_SETMASK, &mask, NULL)
     return sent
 
 
