@@ -9,7 +9,7 @@ from benchmarks.counters import tcp_bytes_received
 from tests.contract.fronts import outcome, payload
 
 # Around each size at which a link or the protocol changes its way.
-SIZES = [0, 1, 8, 104, 105, 4080, 4097, 32832, 65536, 65537, 196607, 196608, 300_001]
+SIZES = [0, 1, 8, 104, 105, 2032, 2033, 4080, 4097, 32832, 65536, 65537, 196607, 196608, 300_001]
 
 
 def test_every_size_comes_back_intact(connection, remote, large):

@@ -2,6 +2,7 @@ cdef extern from "<pthread.h>" nogil:
     ctypedef struct pthread_mutex_t:
         pass
 
+from libc.string cimport memcpy
 from posix.uio cimport iovec
 
 
@@ -20,3 +21,11 @@ cdef bint add_to(Gather* gather, iovec* pieces, int count, Py_ssize_t size) noex
 cdef bint push(Gather* gather) noexcept
 cdef void push_all() noexcept
 cdef void close_gather(Gather* gather) noexcept
+
+
+cdef inline void join(char* into, iovec* pieces, int count) noexcept nogil:
+    cdef int index
+    for index in range(count):
+        if pieces[index].iov_len:  # an empty buffer may have no address
+            memcpy(into, pieces[index].iov_base, pieces[index].iov_len)
+            into += pieces[index].iov_len

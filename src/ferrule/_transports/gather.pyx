@@ -6,7 +6,7 @@ compute. Locks are taken in the order: the list's, then a gather's.
 
 from libc.errno cimport errno
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy, memmove
+from libc.string cimport memmove
 from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
@@ -142,7 +142,6 @@ cdef bint add_to(Gather* gather, iovec* pieces, int count, Py_ssize_t size) noex
     """Takes all of it or, if the socket is full or gathering impossible, none."""
     global first, tick
     cdef bint fits, was_listed
-    cdef int index
     if gather.data == NULL:
         if not running and not start():
             return False
@@ -155,9 +154,8 @@ cdef bint add_to(Gather* gather, iovec* pieces, int count, Py_ssize_t size) noex
         gather.fresh = gather.size == 0
     fits = gather.size + size <= CAPACITY
     if fits:
-        for index in range(count):
-            memcpy(gather.data + gather.size, pieces[index].iov_base, pieces[index].iov_len)
-            gather.size += pieces[index].iov_len
+        join(gather.data + gather.size, pieces, count)
+        gather.size += size
     was_listed = gather.listed
     pthread_mutex_unlock(&gather.lock)
     if not was_listed or tick > TICK:

@@ -12,9 +12,9 @@ from posix.uio cimport iovec, readv
 from ferrule._protocol.link cimport Link
 from ferrule._protocol.native cimport monotonic
 from ferrule._protocol.system cimport (
-    MSG_DONTWAIT, MSG_NOSIGNAL, POLLIN, POLLOUT, is_passing, is_ready, recv,
+    MSG_DONTWAIT, MSG_NOSIGNAL, POLLIN, POLLOUT, is_passing, is_ready, recv, send,
 )
-from ferrule._transports.gather cimport Gather, add_to, close_gather, open_gather, push
+from ferrule._transports.gather cimport Gather, add_to, close_gather, join, open_gather, push
 from ferrule._transports.splicing cimport MIN_SPLICE, Splicer
 
 
@@ -52,6 +52,7 @@ cdef enum:
     SHORT_PATH = 10  # microseconds there and back, as within a host or between its containers
     BEFORE_SPLICING = 32 << 20  # so that only a long stream pays for a ring
     MAX_GATHERED = 20 << 10
+    MAX_JOINED = 2048  # copying so little costs less than the kernel's fetching a list of pieces
     # The kernel's copy can be ten times slower when its target is 1 to 31 bytes further into a page
     # than its source. A write often starts a page, and large buffers start within 64 bytes of one.
     HEADROOM = 112
@@ -118,7 +119,7 @@ cdef class TcpLink(Link):
             return 0
         if size > LONG_CALL:
             return self.write_long(pieces, count, size)
-        sent = send_pieces(self.fd, pieces, count, &self.write_error)
+        sent = send_pieces(self.fd, pieces, count, size, &self.write_error)
         self.last_write = monotonic()
         return sent
 
@@ -133,7 +134,7 @@ cdef class TcpLink(Link):
                 return sent
         started = monotonic()
         with nogil:
-            sent = send_pieces(self.fd, pieces, count, &self.write_error)
+            sent = send_pieces(self.fd, pieces, count, size, &self.write_error)
         self.written_long += sent
         if self.splicer is not None:
             self.splicer.note_plain_write(sent, monotonic() - started)
@@ -270,12 +271,18 @@ cdef class TcpLink(Link):
         self.fd, self.splicer = -1, None
 
 
-cdef Py_ssize_t send_pieces(int fd, iovec* pieces, int count, int* error) noexcept nogil:
+cdef Py_ssize_t send_pieces(int fd, iovec* pieces, int count, Py_ssize_t size,
+                            int* error) noexcept nogil:
+    cdef char joined[MAX_JOINED]
     cdef msghdr message
     cdef Py_ssize_t sent
-    memset(&message, 0, sizeof(message))
-    message.msg_iov, message.msg_iovlen = pieces, count
-    sent = sendmsg(fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
+    if size <= MAX_JOINED:
+        join(joined, pieces, count)
+        sent = send(fd, joined, size, MSG_DONTWAIT | MSG_NOSIGNAL)
+    else:
+        memset(&message, 0, sizeof(message))
+        message.msg_iov, message.msg_iovlen = pieces, count
+        sent = sendmsg(fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
     if sent < 0 and not is_passing(errno):
         error[0] = errno
     return max(sent, 0)
