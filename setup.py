@@ -18,7 +18,7 @@ from setuptools.command.build_ext import build_ext
 
 SOURCE = Path("src")
 RDMA = SOURCE / "ferrule/_transports/rdma"
-HEADERS = SOURCE / "ferrule/_protocol"
+HEADERS = SOURCE / "ferrule/_base"
 CFLAGS = shlex.split(os.environ.get("CFLAGS", ""))
 
 

@@ -1,7 +1,19 @@
 """Connections and messages over RDMA, shared memory and TCP. For asyncio, see `ferrule.aio`."""
 
-from ferrule._address import Address
-from ferrule._errors import (
+from ferrule._api.blocking import (
+    Connection,
+    Listener,
+    Operation,
+    Region,
+    Request,
+    connect,
+    listen,
+    wait,
+)
+from ferrule._api.node import Node
+from ferrule._api.shared import ANY
+from ferrule._base.address import Address
+from ferrule._base.errors import (
     AccessDenied,
     AuthenticationError,
     BufferTooSmall,
@@ -13,18 +25,6 @@ from ferrule._errors import (
     Rejected,
     TransportUnavailable,
 )
-from ferrule._fronts.blocking import (
-    Connection,
-    Listener,
-    Operation,
-    Region,
-    Request,
-    connect,
-    listen,
-    wait,
-)
-from ferrule._fronts.shared import ANY
-from ferrule._node import Node
 
 __version__ = "0.1.0"
 __all__ = [

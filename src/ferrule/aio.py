@@ -1,8 +1,19 @@
 """ferrule for asyncio and uvloop: the same names, with whatever can wait awaited."""
 
-from ferrule._address import Address
-from ferrule._aio_node import Node
-from ferrule._errors import (
+from ferrule._api.aio_node import Node
+from ferrule._api.asynchronous import (
+    Connection,
+    Listener,
+    Operation,
+    Region,
+    Request,
+    connect,
+    listen,
+    wait,
+)
+from ferrule._api.shared import ANY
+from ferrule._base.address import Address
+from ferrule._base.errors import (
     AccessDenied,
     AuthenticationError,
     BufferTooSmall,
@@ -14,17 +25,6 @@ from ferrule._errors import (
     Rejected,
     TransportUnavailable,
 )
-from ferrule._fronts.asynchronous import (
-    Connection,
-    Listener,
-    Operation,
-    Region,
-    Request,
-    connect,
-    listen,
-    wait,
-)
-from ferrule._fronts.shared import ANY
 
 __all__ = [
     "ANY",

@@ -43,7 +43,7 @@ class Awaited:
     def run(self, result):
         if inspect.isawaitable(result):
             result = self.loop.run_until_complete(result)
-        if type(result).__module__ == "ferrule._fronts.asynchronous":
+        if type(result).__module__ == "ferrule._api.asynchronous":
             return Awaited(result, self.loop)
         return result
 

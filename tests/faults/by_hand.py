@@ -6,7 +6,7 @@ import os
 import socket
 import struct
 
-from ferrule._protocol.greeting import Codec, Hello, Kind, decode_note, encode_note
+from ferrule._protocol.handshake import Codec, Hello, Kind, decode_note, encode_note
 from tests.faults.kit import PATIENCE, MiB
 
 (MESSAGE, OFFER, WANT, START, DATA, LOAN, RETURN, COMMIT, WITHDRAW, CREDIT, STARVED) = range(1, 12)

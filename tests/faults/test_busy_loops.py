@@ -8,7 +8,7 @@ import time
 import pytest
 
 import ferrule.aio
-from ferrule._engine.awaiting import share_loop
+from ferrule._progress.awaiting import share_loop
 from ferrule._runtime import forking
 from tests.faults import kit
 from tests.faults.kit import PATIENCE, connect_to

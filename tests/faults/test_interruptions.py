@@ -19,7 +19,7 @@ import pytest
 
 import ferrule
 from ferrule import aio
-from ferrule._protocol.greeting import Kind
+from ferrule._protocol.handshake import Kind
 from ferrule._runtime.reactor import get_reactor
 from tests.faults import by_hand as raw
 from tests.faults import kit

@@ -106,7 +106,7 @@ def test_peer_killed_while_it_closes_is_never_taken_for_a_clean_close(front, tra
 
 
 def die_before_saying(my, name):
-    from ferrule._engine.dialogue import Dialogue
+    from ferrule._connect.handshake import Dialogue
 
     def say(self, kind, *body, say=Dialogue.say):
         if kind.name == name:

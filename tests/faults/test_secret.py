@@ -6,7 +6,7 @@ import socket
 import pytest
 
 import ferrule
-from ferrule._protocol.greeting import Kind, Refusal, decode_note, encode_note
+from ferrule._protocol.handshake import Kind, Refusal, decode_note, encode_note
 from tests.faults import kit
 from tests.faults.by_hand import Greeter, dial, read_until_hang_up
 from tests.faults.kit import LOOPBACK, PATIENCE, background, error_of

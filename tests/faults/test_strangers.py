@@ -10,7 +10,7 @@ import time
 import pytest
 
 import ferrule
-from ferrule._protocol.greeting import MAGIC
+from ferrule._protocol.handshake import MAGIC
 from tests.faults import kit
 from tests.faults.by_hand import Greeter, dial, read_until_hang_up
 from tests.faults.kit import PATIENCE, MiB, background, error_of

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from ferrule._protocol.operation import Callback
+from ferrule._base.operation import Callback
 from ferrule._runtime.handlers import Handlers
 from ferrule._runtime.reactor import get_reactor
 

@@ -15,7 +15,7 @@ import pytest
 
 import ferrule
 import ferrule.aio
-from ferrule._engine.waiting import finish
+from ferrule._progress.waiting import finish
 from ferrule._protocol import nodes
 from tests.interop.ucx_support import WAIT, eventually
 

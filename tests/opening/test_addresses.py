@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ferrule
-from ferrule._address import parse_address
+from ferrule._base.address import parse_address
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 import ferrule
-from ferrule._protocol.greeting import Hello, Kind, Refusal, decode_note, encode_note
+from ferrule._protocol.handshake import Hello, Kind, Refusal, decode_note, encode_note
 from tests.faults.by_hand import Greeter, dial
 from tests.faults.kit import LOOPBACK, PATIENCE, MiB, background
 

@@ -12,8 +12,8 @@ import textwrap
 from pathlib import Path
 
 import ferrule
-from ferrule._fronts.shared import MessageInfo, Stats
-from ferrule._options import OptionArguments, Options
+from ferrule._api.shared import MessageInfo, Stats
+from ferrule._base.options import OptionArguments, Options
 
 RECORD = Path(__file__).with_name("surface.txt")
 # Programs get the other classes from a call, so their constructors are no promise.

@@ -13,12 +13,13 @@ import ferrule
 PACKAGE = Path(ferrule.__file__).parent
 # Each may import its own line and those above it. Whatever is not listed comes last.
 LAYERS = [
-    {"_address", "_arrays", "_errors", "_options"},
+    {"_base"},
     {"_protocol"},
     {"_runtime"},
     {"_transports"},
-    {"_engine"},
-    {"_fronts"},
+    {"_progress"},
+    {"_connect"},
+    {"_api"},
 ]
 TRANSPORTS = {"rdma", "shm", "tcp"}
 
@@ -70,8 +71,8 @@ def layer(parts):
 
 def test_each_layer_imports_only_those_below_it():
     pairs = list(imports())
-    assert (("_fronts", "blocking"), ("_engine", "opening")) in pairs
-    assert (("_engine", "channel"), ("_protocol", "verbs", "Verbs")) in pairs
+    assert (("_api", "blocking"), ("_connect", "opening")) in pairs
+    assert (("_progress", "channel"), ("_protocol", "verbs", "Verbs")) in pairs
     assert not [pair for pair in pairs if layer(pair[0]) < layer(pair[1])]
 
 
@@ -83,4 +84,4 @@ def test_transports_never_import_each_other():
 
 def test_the_command_needs_only_the_public_interface_except_to_describe_devices():
     used = {(a[1], b[0]) for a, b in imports() if a[0] == "_cli" and b[0] not in ("", "_cli")}
-    assert used == {("info", "_options"), ("info", "_transports")}
+    assert used == {("info", "_base"), ("info", "_transports")}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ferrule._errors import ProtocolError
+from ferrule._base.errors import ProtocolError
 from ferrule._protocol import nodes
 from ferrule._protocol.nodes import Candidate, Kind, Note, Referee
 from tests.protocol.interleavings import explore

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ferrule._engine.patience import Patience
+from ferrule._progress.patience import Patience
 
 SPIN = 50
 SECOND = 1e6

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ferrule._errors import PeerLost, ProtocolError, Rejected
+from ferrule._base.errors import PeerLost, ProtocolError, Rejected
 from ferrule._protocol.fabric_address import fabric_address
 from ferrule._protocol.rdma_headers import (
     CONNECTION_ROOM,

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from ferrule._errors import PeerLost, ProtocolError, Rejected
+from ferrule._base.errors import PeerLost, ProtocolError, Rejected
 from ferrule._protocol import sidr
 from ferrule._protocol.sidr import Ledger, Message, Receipt, RequestHeader, Retries, Stream
 

@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 
-from ferrule._engine.channel import Channel
-from ferrule._engine.steward import Steward
-from ferrule._options import Options
+from ferrule._base.options import Options
+from ferrule._progress.channel import Channel
+from ferrule._progress.steward import Steward
 from ferrule._transports.opening import Opened
 from tests.protocol.sessions import fakes
 

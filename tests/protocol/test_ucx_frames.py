@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from ferrule._errors import ProtocolError
+from ferrule._base.errors import ProtocolError
 from ferrule._protocol import ucx_frames as frames
 from ferrule._protocol.ucx_frames import Sockaddr
 

@@ -5,7 +5,7 @@ import struct
 import pytest
 
 import ferrule
-from ferrule._protocol.greeting import Codec, Hello, Kind, encode_note
+from ferrule._protocol.handshake import Codec, Hello, Kind, encode_note
 from ferrule._transports.shm import ring
 from tests.protocol.sessions import Pair, new_session
 

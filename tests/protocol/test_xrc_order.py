@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from ferrule._errors import ProtocolError, Rejected
+from ferrule._base.errors import ProtocolError, Rejected
 from ferrule._protocol import xrc
 from ferrule._protocol.xrc import Action, Answer, Answers, Event, Fields, Machine, State, XrcHeader
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import ferrule
-from ferrule._options import Options
+from ferrule._base.options import Options
 from ferrule._transports import rdma
 from ferrule._transports.rdma import sysfs
 from ferrule.compat import libfabric, verbs

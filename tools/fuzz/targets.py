@@ -4,9 +4,10 @@ import contextlib
 
 import numpy as np
 
-from ferrule import AuthenticationError, ProtocolError, _arrays
-from ferrule._protocol import greeting, nodes, rdma_headers, sidr, ucx_frames, xrc
-from ferrule._protocol.greeting import Codec, Hello, Kind
+from ferrule import AuthenticationError, ProtocolError
+from ferrule._api import arrays
+from ferrule._protocol import handshake, nodes, rdma_headers, sidr, ucx_frames, xrc
+from ferrule._protocol.handshake import Codec, Hello, Kind
 from tools.fuzz import sessions
 
 
@@ -31,7 +32,7 @@ def fuzz_greeting(data):
                         codec.agree(secret)
                         agreed = True
                     else:
-                        greeting.transport_named(greeting.decode_note(body)[0])
+                        handshake.transport_named(handshake.decode_note(body)[0])
         except (ProtocolError, AuthenticationError) as error:
             assert str(error).isprintable()
 
@@ -40,13 +41,13 @@ def greeting_seeds():
     codec = Codec(is_server=False)
     hello = Hello(True, bytes(16), 1 << 30, 1 << 20, ("shm", "tcp"), b"private")
     start = codec.encode(Kind.HELLO, hello.encode())
-    return [b"\x10" + start + codec.encode(kind, greeting.encode_note(2, b"x")) for kind in Kind]
+    return [b"\x10" + start + codec.encode(kind, handshake.encode_note(2, b"x")) for kind in Kind]
 
 
 def fuzz_arrays(data):
     description, _, content = data.partition(b"\n")
     try:
-        array = _arrays.decode([bytearray(b"\x89array1" + description), bytearray(content)])
+        array = arrays.decode([bytearray(b"\x89array1" + description), bytearray(content)])
     except ProtocolError as error:
         assert str(error).isprintable()
     else:
@@ -59,7 +60,7 @@ def fuzz_arrays(data):
 def array_seeds():
     record = np.dtype([("a", "<i4", (2,)), (("title", "b"), [("c", "S3")])], align=True)
     dtypes = ["<f8", ">i2", "?", "U2", "M8[ns]", "V3", record]
-    encoded = [_arrays.encode(np.zeros((2, 3), dtype, "F")) for dtype in dtypes]
+    encoded = [arrays.encode(np.zeros((2, 3), dtype, "F")) for dtype in dtypes]
     return [description[7:] + b"\n" + bytes(content) for description, content in encoded]
 
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import ferrule
+from ferrule._base.options import Options
 from ferrule._cli.failures import Failure, step
 from ferrule._cli.local import local_server
 from ferrule._cli.output import Report, show, size_text
 from ferrule._cli.service import ECHO, TRANSPORTS, Payloads, round_trips
-from ferrule._options import Options
 from ferrule._transports import rdma
 
 _TIMEOUT = 60.0

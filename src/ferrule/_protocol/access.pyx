@@ -16,7 +16,7 @@ from ferrule._protocol.regions cimport (
 
 from collections import deque
 
-from ferrule._errors import AccessDenied, Closed, ProtocolError
+from ferrule._base.errors import AccessDenied, Closed, ProtocolError
 
 cdef enum:
     MAX_SHARED = 16384  # regions beyond this are reached by asking

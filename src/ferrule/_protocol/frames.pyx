@@ -4,7 +4,7 @@ cimport cython
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
-from ferrule._errors import ProtocolError
+from ferrule._base.errors import ProtocolError
 
 cdef enum:
     KEPT_WHEN_IDLE = 4096

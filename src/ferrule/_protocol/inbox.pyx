@@ -11,7 +11,7 @@ from ferrule._protocol.frames cimport (
 )
 from ferrule._protocol.receiving cimport INTO, PROBE
 
-from ferrule._errors import BufferTooSmall, ProtocolError
+from ferrule._base.errors import BufferTooSmall, ProtocolError
 
 
 @cython.final

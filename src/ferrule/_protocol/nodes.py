@@ -11,7 +11,7 @@ import logging
 import struct
 from typing import NamedTuple, Protocol
 
-from ferrule._errors import ProtocolError
+from ferrule._base.errors import ProtocolError
 from ferrule._protocol.simultaneous import Verdict, judge
 
 log = logging.getLogger("ferrule")

@@ -3,7 +3,7 @@ from libc.stdint cimport uint64_t
 
 from ferrule._protocol.frames cimport Spool
 from ferrule._protocol.link cimport Link
-from ferrule._protocol.operation cimport Operation
+from ferrule._base.operation cimport Operation
 from ferrule._protocol.sending cimport Send
 
 

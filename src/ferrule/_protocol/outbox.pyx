@@ -14,7 +14,7 @@ from ferrule._protocol.frames cimport (
 )
 from ferrule._protocol.sending cimport COMMITTED, MOVING, OFFERED, QUEUED
 
-from ferrule._errors import ProtocolError
+from ferrule._base.errors import ProtocolError
 
 cdef enum:
     CHUNK = 2 << 20

@@ -6,7 +6,7 @@ InfiniBand and RoCE pad private data with zeros, so only a header can give its t
 import errno
 from typing import NamedTuple
 
-from ferrule._errors import PeerLost, ProtocolError, rejected
+from ferrule._base.errors import PeerLost, ProtocolError, rejected
 
 
 class Room(NamedTuple):

@@ -9,9 +9,9 @@ from ferrule._protocol.copying cimport copy_from_peer
 from ferrule._protocol.frames cimport HEADER_SIZE, MAX_SMALL, Header, cost_of, table_size
 from ferrule._protocol.link cimport REFUSED
 from ferrule._protocol.receiving cimport INTO
-from ferrule._protocol.storage cimport new_bytearray
+from ferrule._base.storage cimport new_bytearray
 
-from ferrule._errors import ProtocolError
+from ferrule._base.errors import ProtocolError
 
 cdef enum:
     MAX_RECEIPTS = 16

@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from ferrule._protocol.operation cimport Operation
+from ferrule._base.operation cimport Operation
 
 cdef enum Mode:
     WHOLE

@@ -6,9 +6,9 @@ from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_GET_SIZE
 from libc.string cimport memset
 
 from ferrule._protocol.frames cimport table_size
-from ferrule._protocol.storage cimport copy, new_bytearray
+from ferrule._base.storage cimport copy, new_bytearray
 
-from ferrule._errors import ProtocolError
+from ferrule._base.errors import ProtocolError
 
 
 @cython.no_gc

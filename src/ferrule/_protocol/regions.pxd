@@ -3,7 +3,7 @@ from libc.stdint cimport uint64_t
 
 from ferrule._protocol.frames cimport Spool
 from ferrule._protocol.link cimport Link
-from ferrule._protocol.operation cimport Operation
+from ferrule._base.operation cimport Operation
 from ferrule._protocol.outbox cimport Outbox
 from ferrule._protocol.receiving cimport Landing
 

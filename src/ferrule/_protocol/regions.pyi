@@ -1,4 +1,4 @@
-from ferrule._protocol.operation import Operation
+from ferrule._base.operation import Operation
 
 def new_key() -> bytes: ...
 

@@ -9,7 +9,7 @@ from ferrule._protocol.sending cimport Send
 
 import os
 
-from ferrule._errors import ProtocolError
+from ferrule._base.errors import ProtocolError
 
 
 def new_key():

@@ -3,7 +3,7 @@ from libc.stdint cimport uint64_t
 from posix.uio cimport iovec
 
 from ferrule._protocol.frames cimport Spool
-from ferrule._protocol.operation cimport Operation
+from ferrule._base.operation cimport Operation
 
 cdef enum Stage:
     QUEUED  # the peer knows nothing of it

@@ -6,11 +6,11 @@ from cpython.bytearray cimport PyByteArray_AS_STRING
 from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 
-from ferrule._protocol.buffers cimport hold_readable
+from ferrule._base.buffers cimport hold_readable
 from ferrule._protocol.frames cimport MAX_PARTS, table_size
-from ferrule._protocol.storage cimport new_bytearray
+from ferrule._base.storage cimport new_bytearray
 
-from ferrule._errors import MessageTooLarge
+from ferrule._base.errors import MessageTooLarge
 
 
 @cython.no_gc

@@ -5,7 +5,7 @@ from ferrule._protocol.access cimport Access
 from ferrule._protocol.frames cimport Spool
 from ferrule._protocol.inbox cimport Inbox
 from ferrule._protocol.link cimport Link
-from ferrule._protocol.operation cimport Operation
+from ferrule._base.operation cimport Operation
 from ferrule._protocol.outbox cimport Outbox
 from ferrule._protocol.reader cimport Reader
 

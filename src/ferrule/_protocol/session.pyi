@@ -1,8 +1,8 @@
 from typing import TypedDict
 
-from ferrule._errors import Error
+from ferrule._base.errors import Error
+from ferrule._base.operation import Operation
 from ferrule._protocol.link import Link
-from ferrule._protocol.operation import Operation
 
 class _Counts(TypedDict):
     messages_sent: int

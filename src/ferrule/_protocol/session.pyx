@@ -9,8 +9,8 @@ cimport cython
 
 from ferrule._protocol.frames cimport CLOSE
 
-from ferrule._errors import Closed, Error, PeerLost, ProtocolError, fresh_copy
-from ferrule._protocol.operation import cancelled_error
+from ferrule._base.errors import Closed, Error, PeerLost, ProtocolError, fresh_copy
+from ferrule._base.operation import cancelled_error
 
 cdef enum:
     STEPS_PER_TURN = 512

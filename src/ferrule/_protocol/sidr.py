@@ -6,7 +6,7 @@ import math
 import struct
 from typing import NamedTuple
 
-from ferrule._errors import PeerLost, ProtocolError
+from ferrule._base.errors import PeerLost, ProtocolError
 from ferrule._protocol.rdma_headers import SIDR_ROOM, Busy, Header, Room, UcxHeader, payload_of
 
 # As the length in UCX's header its first byte is too large, so neither passes for the other.

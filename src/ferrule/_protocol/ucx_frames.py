@@ -9,7 +9,7 @@ import struct
 import uuid
 from typing import NamedTuple, TypeAlias
 
-from ferrule._errors import ProtocolError
+from ferrule._base.errors import ProtocolError
 
 MAGIC = struct.pack("<Q", 0xCAFEBABE12345678)
 MAX_MESSAGE = 65536  # one byte more aborts a real peer

@@ -9,7 +9,7 @@ import logging
 from collections import Counter
 from typing import Protocol
 
-from ferrule._errors import Closed, PeerLost, ProtocolError
+from ferrule._base.errors import Closed, PeerLost, ProtocolError
 from ferrule._protocol.simultaneous import Verdict, judge
 from ferrule._protocol.ucx_frames import (
     Flush,

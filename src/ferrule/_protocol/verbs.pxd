@@ -1,6 +1,6 @@
 from libc.stdint cimport uint64_t
 
-from ferrule._protocol.operation cimport Operation
+from ferrule._base.operation cimport Operation
 from ferrule._protocol.receiving cimport Mode, Receive
 from ferrule._protocol.sending cimport Send
 from ferrule._protocol.session cimport Session

@@ -1,7 +1,7 @@
 from collections.abc import Iterable
 
-from ferrule._options import Buffer
-from ferrule._protocol.operation import Operation
+from ferrule._base.operation import Operation
+from ferrule._base.options import Buffer
 from ferrule._protocol.regions import Exposure
 from ferrule._protocol.session import Session
 

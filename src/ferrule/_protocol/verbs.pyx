@@ -6,15 +6,15 @@ Arguments are checked before `enter`, so that a bad one raises before anything i
 from cpython.buffer cimport PyBuffer_Release
 
 from ferrule._protocol.access cimport Request
-from ferrule._protocol.buffers cimport check_tag, hold_contiguous, hold_readable
+from ferrule._base.buffers cimport check_tag, hold_contiguous, hold_readable
 from ferrule._protocol.inbox cimport Mailbox
 from ferrule._protocol.outbox cimport Flush
 from ferrule._protocol.receiving cimport INTO, PARTS, PROBE, WHOLE
 from ferrule._protocol.regions cimport KEY_SIZE, Exposure
 
-from ferrule._errors import AccessDenied, MessageTooLarge, blamed
-from ferrule._options import check_count
-from ferrule._protocol.operation import cancelled_error, finished
+from ferrule._base.errors import AccessDenied, MessageTooLarge, blamed
+from ferrule._base.options import check_count
+from ferrule._base.operation import cancelled_error, finished
 
 cdef uint64_t RESERVED = <uint64_t>1 << 63
 

@@ -5,7 +5,7 @@ import struct
 from collections import OrderedDict
 from typing import NamedTuple
 
-from ferrule._errors import PeerLost, ProtocolError
+from ferrule._base.errors import PeerLost, ProtocolError
 from ferrule._protocol.rdma_headers import LibfabricHeader, Room
 
 VERSION = 2

@@ -8,8 +8,8 @@ from cpython.exc cimport PyErr_SetFromErrno
 from libc.errno cimport EINTR, errno
 from libc.math cimport ceil
 
-from ferrule._protocol.native cimport monotonic
-from ferrule._protocol.system cimport POLLIN, poll, pollfd, sched_yield
+from ferrule._base.native cimport monotonic
+from ferrule._base.system cimport POLLIN, poll, pollfd, sched_yield
 from ferrule._runtime.bell cimport Bell, ring_postponed
 from ferrule._runtime.epoll cimport (
     BATCH, EPOLL_CTL_ADD, EPOLLET, EPOLLIN, control, epoll_event, epoll_wait,

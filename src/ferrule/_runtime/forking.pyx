@@ -5,7 +5,7 @@ It is compiled so that Ctrl-C cannot leave the turn taken.
 
 from cpython.pythread cimport PyThread_get_thread_ident
 
-from ferrule._protocol.native cimport monotonic
+from ferrule._base.native cimport monotonic
 
 from threading import RLock
 

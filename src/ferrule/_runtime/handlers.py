@@ -11,8 +11,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from ferrule._options import check_count
-from ferrule._protocol.operation import Operation
+from ferrule._base.operation import Operation
+from ferrule._base.options import check_count
 from ferrule._runtime.reactor import Reactor, log
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ Methods that return a task are for any thread. The rest are for the service thre
 import abc
 from typing import Generic, TypeVar
 
-from ferrule._address import Address
-from ferrule._errors import Closed, Error, fresh_copy
+from ferrule._base.address import Address
+from ferrule._base.errors import Closed, Error, fresh_copy
 from ferrule._runtime.queues import Queue
 from ferrule._runtime.reactor import Reactor, log
 from ferrule._runtime.tasks import Job, Task, submit

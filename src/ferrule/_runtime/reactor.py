@@ -20,8 +20,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from ferrule._errors import inherited_error
-from ferrule._protocol.operation import Callback, Operation
+from ferrule._base.errors import inherited_error
+from ferrule._base.operation import Callback, Operation
 from ferrule._runtime.calls import Calls
 from ferrule._runtime.forking import gate
 

@@ -9,9 +9,9 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from ferrule._address import Address
-from ferrule._errors import nobody_listening
-from ferrule._protocol.operation import Operation
+from ferrule._base.address import Address
+from ferrule._base.errors import nobody_listening
+from ferrule._base.operation import Operation
 from ferrule._runtime.reactor import READABLE, Reactor, Timer, log
 from ferrule._runtime.tasks import outcome, writable
 

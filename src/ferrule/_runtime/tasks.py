@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Generic, TypeVar
 
-from ferrule._protocol.operation import Callback, Operation
+from ferrule._base.operation import Callback, Operation
 from ferrule._runtime.reactor import READABLE, WRITABLE, Reactor, Timer
 
 T = TypeVar("T")

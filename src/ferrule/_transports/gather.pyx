@@ -10,7 +10,7 @@ from libc.string cimport memmove
 from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
-from ferrule._protocol.system cimport MSG_DONTWAIT, MSG_NOSIGNAL, is_passing, send
+from ferrule._base.system cimport MSG_DONTWAIT, MSG_NOSIGNAL, is_passing, send
 
 
 cdef extern from "<pthread.h>" nogil:

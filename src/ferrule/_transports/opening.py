@@ -2,10 +2,10 @@
 
 from typing import NamedTuple, Protocol
 
-from ferrule._address import Address
-from ferrule._options import Options
+from ferrule._base.address import Address
+from ferrule._base.operation import Operation
+from ferrule._base.options import Options
 from ferrule._protocol.link import Link
-from ferrule._protocol.operation import Operation
 from ferrule._runtime.reactor import Reactor
 
 TOKEN_SIZE = 16

@@ -20,8 +20,8 @@ from posix.signal cimport SIG_BLOCK, SIG_SETMASK, sigaddset, sigemptyset, sigset
 from posix.time cimport timespec
 
 from ferrule._protocol.copying cimport copy_to_peer
-from ferrule._protocol.native cimport monotonic
-from ferrule._protocol.system cimport POLLOUT, is_ready
+from ferrule._base.native cimport monotonic
+from ferrule._base.system cimport POLLOUT, is_ready
 from ferrule._transports.race cimport USUAL
 
 

@@ -10,8 +10,8 @@ from posix.ioctl cimport ioctl
 from posix.uio cimport iovec, readv
 
 from ferrule._protocol.link cimport Link
-from ferrule._protocol.native cimport monotonic
-from ferrule._protocol.system cimport (
+from ferrule._base.native cimport monotonic
+from ferrule._base.system cimport (
     MSG_DONTWAIT, MSG_NOSIGNAL, POLLIN, POLLOUT, is_passing, is_ready, recv, send,
 )
 from ferrule._transports.gather cimport Gather, add_to, close_gather, join, open_gather, push

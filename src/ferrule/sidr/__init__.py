@@ -7,10 +7,10 @@ They need InfiniBand or RoCE, and raise `TransportUnavailable` elsewhere. Data i
 import functools
 from typing import Self
 
-from ferrule._address import AddressLike
-from ferrule._engine.waiting import check_timeout, finish, perform
-from ferrule._fronts.blocking import Listener, Operation
-from ferrule._options import BACKLOG, CLOSE_TIMEOUT, Buffer
+from ferrule._api.blocking import Listener, Operation
+from ferrule._base.address import AddressLike
+from ferrule._base.options import BACKLOG, CLOSE_TIMEOUT, Buffer
+from ferrule._progress.waiting import check_timeout, finish, perform
 from ferrule._protocol.sidr import MAX_PAYLOAD, RequestHeader
 from ferrule.sidr import _messenger, _requests
 

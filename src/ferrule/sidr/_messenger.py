@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ferrule._address import Address, AddressLike, for_rdma, parse_address, parse_destination
-from ferrule._engine.channel import must_not_wait
-from ferrule._errors import Error, MessageTooLarge
-from ferrule._options import Buffer, check_count, check_seconds
-from ferrule._protocol.operation import Operation, finished
+from ferrule._base.address import Address, AddressLike, for_rdma, parse_address, parse_destination
+from ferrule._base.errors import Error, MessageTooLarge
+from ferrule._base.operation import Operation, finished
+from ferrule._base.options import Buffer, check_count, check_seconds
+from ferrule._progress.channel import must_not_wait
 from ferrule._protocol.sidr import MAX_PAYLOAD, MessageHeader, Retries
 from ferrule._runtime.handlers import Handler, check_id
 from ferrule._runtime.reactor import get_reactor

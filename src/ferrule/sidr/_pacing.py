@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
-from ferrule._protocol.operation import Operation
+from ferrule._base.operation import Operation
 from ferrule._runtime.reactor import Reactor
 from ferrule._runtime.tasks import Task
 

@@ -6,7 +6,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
-from ferrule._errors import fresh_copy
+from ferrule._base.errors import fresh_copy
 from ferrule._runtime.reactor import Reactor
 from ferrule._runtime.tasks import Job, Task, when_finished
 

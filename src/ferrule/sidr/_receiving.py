@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ferrule._errors import ProtocolError
+from ferrule._base.errors import ProtocolError
 from ferrule._protocol.sidr import Ledger, Message, Receipt
 from ferrule._runtime.handlers import Handlers
 from ferrule._runtime.reactor import Reactor, log

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from ferrule._address import (
+from ferrule._base.address import (
     Address,
     AddressLike,
     for_rdma,
@@ -11,10 +11,10 @@ from ferrule._address import (
     parse_destination,
     parse_source,
 )
-from ferrule._engine.channel import must_not_wait
-from ferrule._errors import Closed
-from ferrule._options import Buffer, check_count, check_private_data
-from ferrule._protocol.operation import Operation, finished
+from ferrule._base.errors import Closed
+from ferrule._base.operation import Operation, finished
+from ferrule._base.options import Buffer, check_count, check_private_data
+from ferrule._progress.channel import must_not_wait
 from ferrule._protocol.sidr import RequestHeader
 from ferrule._runtime.listening import Door
 from ferrule._runtime.reactor import get_reactor

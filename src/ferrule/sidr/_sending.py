@@ -4,8 +4,8 @@ import contextlib
 import os
 from collections import OrderedDict
 
-from ferrule._address import Address
-from ferrule._errors import PeerLost, Rejected
+from ferrule._base.address import Address
+from ferrule._base.errors import PeerLost, Rejected
 from ferrule._protocol.rdmacm import Cause, PortSpace, State
 from ferrule._protocol.sidr import MAX_STREAMS, Message, MessageHeader, Receipt, Retries, Stream
 from ferrule._runtime.reactor import Reactor, log

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ferrule._errors import Closed
-from ferrule._protocol.operation import Operation
+from ferrule._base.errors import Closed
+from ferrule._base.operation import Operation
 from ferrule._protocol.sidr import Retries
 from ferrule._runtime.reactor import Timer, log
 from ferrule._runtime.tasks import Job, Task, outcome, when_finished

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Awaitable, Generator
 from typing import Any, Self
 
-from ferrule._address import AddressLike
-from ferrule._engine.awaiting import finish
-from ferrule._engine.waiting import check_timeout
-from ferrule._fronts.asynchronous import Listener, Operation, Started
-from ferrule._options import BACKLOG, CLOSE_TIMEOUT, Buffer
+from ferrule._api.asynchronous import Listener, Operation, Started
+from ferrule._base.address import AddressLike
+from ferrule._base.options import BACKLOG, CLOSE_TIMEOUT, Buffer
+from ferrule._progress.awaiting import finish
+from ferrule._progress.waiting import check_timeout
 from ferrule.sidr import MAX_PAYLOAD, MAX_REPLY, MAX_REQUEST, _messenger, _requests
 
 __all__ = ["MAX_PAYLOAD", "MAX_REPLY", "MAX_REQUEST", "Client", "Messenger", "listen"]

@@ -5,7 +5,7 @@ import queue
 
 import pytest
 
-from ferrule._address import Address
+from ferrule._base.address import Address
 from ferrule._protocol.rdma_headers import SIDR_ROOM, Header
 from ferrule._protocol.rdmacm import PortSpace
 from ferrule._runtime.reactor import get_reactor

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ferrule
-from ferrule._protocol.operation import Callback
+from ferrule._base.operation import Callback
 from ferrule._runtime.reactor import get_reactor
 from ferrule._runtime.tasks import Job, submit
 

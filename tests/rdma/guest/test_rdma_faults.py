@@ -9,7 +9,7 @@ import time
 import pytest
 
 import ferrule
-from ferrule._protocol.greeting import decode_note
+from ferrule._protocol.handshake import decode_note
 from ferrule._protocol.rdma_headers import FerruleHeader
 from ferrule._transports.rdma.manager import DEVICE_CHECK_INTERVAL
 from ferrule.compat import verbs

@@ -8,8 +8,8 @@ import socket
 
 import pytest
 
-from ferrule._address import Address
-from ferrule._errors import (
+from ferrule._base.address import Address
+from ferrule._base.errors import (
     Closed,
     Error,
     MessageTooLarge,

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ferrule
-from ferrule._engine.waiting import finish
-from ferrule._protocol.operation import Operation
+from ferrule._base.operation import Operation
+from ferrule._progress.waiting import finish
 from ferrule._protocol.rdmacm import PortSpace
 from ferrule._protocol.xrc import Fields
 from ferrule._runtime.tasks import outcome

@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ferrule._address import Address
-from ferrule._errors import TransportUnavailable
-from ferrule._options import Options
+from ferrule._base.address import Address
+from ferrule._base.errors import TransportUnavailable
+from ferrule._base.options import Options
 from ferrule._protocol.link import Link
 from ferrule._protocol.rdma_headers import FerruleHeader
 from ferrule._runtime.listening import Door

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from ferrule._address import Address
-from ferrule._options import Options
+from ferrule._base.address import Address
+from ferrule._base.options import Options
 from ferrule._protocol.link import Link
 from ferrule._protocol.rdma_headers import FerruleHeader
 from ferrule._runtime.listening import Door

@@ -10,8 +10,8 @@ import os
 import threading
 from collections.abc import Callable
 
-from ferrule._address import Address
-from ferrule._errors import (
+from ferrule._base.address import Address
+from ferrule._base.errors import (
     Closed,
     Error,
     PeerLost,
@@ -19,7 +19,7 @@ from ferrule._errors import (
     fresh_copy,
     nobody_listening,
 )
-from ferrule._options import check_private_data
+from ferrule._base.options import check_private_data
 from ferrule._protocol.fabric_address import FabricAddress, fabric_address
 from ferrule._protocol.rdma_headers import Header
 from ferrule._protocol.rdmacm import Call, Cause, Event, Machine, PortSpace, State

@@ -6,14 +6,14 @@ from libc.stdint cimport uint32_t, uint64_t
 from posix.unistd cimport usleep
 
 from ferrule._protocol.link cimport MAX_ACCESSES, REFUSED
-from ferrule._protocol.native cimport monotonic
+from ferrule._base.native cimport monotonic
 from ferrule._transports.rdma cimport libs
 from ferrule._transports.rdma.stream cimport (
     ACCESSED, FETCHED, MAX_SENDS, Stream, describe_transfer,
 )
 from ferrule._transports.rdma.verbs cimport QueuePair, registration_problem
 
-from ferrule._errors import ProtocolError
+from ferrule._base.errors import ProtocolError
 
 cdef enum:
     MIN_LOAN = 64 << 10

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ferrule._errors import PeerLost
-from ferrule._options import Options
-from ferrule._protocol.operation import Operation
+from ferrule._base.errors import PeerLost
+from ferrule._base.operation import Operation
+from ferrule._base.options import Options
 from ferrule._protocol.rdma_headers import FerruleHeader
 from ferrule._runtime.reactor import READABLE
 from ferrule._runtime.tasks import Pause

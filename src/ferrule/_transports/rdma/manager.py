@@ -7,7 +7,7 @@ import errno
 import weakref
 from typing import Protocol
 
-from ferrule._errors import TransportUnavailable
+from ferrule._base.errors import TransportUnavailable
 from ferrule._protocol.rdmacm import Cause, Event, PortSpace
 from ferrule._runtime.reactor import READABLE, Reactor, Timer, log
 from ferrule._transports.rdma import cm, sysfs

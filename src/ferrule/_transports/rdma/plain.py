@@ -9,7 +9,7 @@ import mmap
 from collections import deque
 from typing import NamedTuple
 
-from ferrule._errors import (
+from ferrule._base.errors import (
     AccessDenied,
     Closed,
     Error,
@@ -18,8 +18,8 @@ from ferrule._errors import (
     ProtocolError,
     fresh_copy,
 )
-from ferrule._options import Buffer
-from ferrule._protocol.operation import Operation
+from ferrule._base.operation import Operation
+from ferrule._base.options import Buffer
 from ferrule._protocol.rdmacm import Cause
 from ferrule._runtime.queues import Queue
 from ferrule._runtime.reactor import READABLE, Timer, log

@@ -3,7 +3,7 @@
 import contextlib
 import mmap
 
-from ferrule._errors import TransportUnavailable
+from ferrule._base.errors import TransportUnavailable
 from ferrule._runtime.reactor import Reactor
 from ferrule._transports.rdma import verbs
 

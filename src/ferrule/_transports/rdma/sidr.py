@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Callable
 
-from ferrule._address import Address
-from ferrule._errors import TransportUnavailable
+from ferrule._base.address import Address
+from ferrule._base.errors import TransportUnavailable
 from ferrule._protocol.rdma_headers import Header
 from ferrule._protocol.rdmacm import PortSpace
 from ferrule._protocol.sidr import RequestHeader

@@ -4,7 +4,7 @@ import errno
 import socket
 import struct
 
-from ferrule._address import Address
+from ferrule._base.address import Address
 from ferrule._runtime import sockets
 
 _FAMILY = struct.Struct("=H")

@@ -5,8 +5,8 @@ import errno
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
-from ferrule._address import Address
-from ferrule._errors import TransportUnavailable
+from ferrule._base.address import Address
+from ferrule._base.errors import TransportUnavailable
 from ferrule._protocol.rdma_headers import Busy, Header
 from ferrule._protocol.rdmacm import PortSpace
 from ferrule._runtime import sockets

@@ -14,7 +14,7 @@ from ferrule._protocol.link cimport Link
 from ferrule._transports.rdma cimport libs
 from ferrule._transports.rdma.verbs cimport Memory, QueuePair
 
-from ferrule._errors import ProtocolError
+from ferrule._base.errors import ProtocolError
 
 
 cdef extern from "<poll.h>":

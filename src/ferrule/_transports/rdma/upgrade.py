@@ -2,10 +2,10 @@
 
 import hmac
 
-from ferrule._address import Address
-from ferrule._errors import ProtocolError, TransportUnavailable
+from ferrule._base.address import Address
+from ferrule._base.errors import ProtocolError, TransportUnavailable
+from ferrule._base.operation import Operation
 from ferrule._protocol.link import Link
-from ferrule._protocol.operation import Operation
 from ferrule._runtime.tasks import Job
 from ferrule._transports.opening import Meeting
 from ferrule._transports.rdma import linking, starting, sysfs

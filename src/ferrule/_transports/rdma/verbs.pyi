@@ -1,4 +1,4 @@
-from ferrule._options import Buffer
+from ferrule._base.options import Buffer
 
 LOCAL_WRITE: int
 REMOTE_WRITE: int

@@ -11,7 +11,7 @@ from posix.fcntl cimport F_SETFL, O_NONBLOCK, fcntl
 from posix.resource cimport RLIM_INFINITY, getrlimit, rlimit
 from posix.unistd cimport close, getpid
 
-from ferrule._errors import TransportUnavailable
+from ferrule._base.errors import TransportUnavailable
 
 
 cdef extern from "<sys/resource.h>":

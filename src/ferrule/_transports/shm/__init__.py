@@ -10,9 +10,9 @@ import socket
 import struct
 from collections.abc import Iterator
 
-from ferrule._options import Options
+from ferrule._base.operation import Operation
+from ferrule._base.options import Options
 from ferrule._protocol.link import Link
-from ferrule._protocol.operation import Operation
 from ferrule._runtime.sockets import Acceptor, new_socket
 from ferrule._runtime.tasks import Job, readable
 from ferrule._transports.opening import TOKEN_SIZE, Meeting

@@ -4,8 +4,8 @@
 from libc.stdint cimport uint64_t
 from posix.uio cimport iovec
 
-from ferrule._protocol.native cimport exchange, full_fence, load_acquire
-from ferrule._protocol.system cimport MSG_DONTWAIT, MSG_NOSIGNAL, send
+from ferrule._base.native cimport exchange, full_fence, load_acquire
+from ferrule._base.system cimport MSG_DONTWAIT, MSG_NOSIGNAL, send
 
 cdef enum:
     SLOTS = 256

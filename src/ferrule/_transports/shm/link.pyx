@@ -16,10 +16,10 @@ from posix.fcntl cimport O_CLOEXEC, O_RDONLY, open
 from posix.uio cimport iovec
 
 from ferrule._protocol.link cimport BEYOND_CACHE, REFUSED
-from ferrule._protocol.native cimport (
+from ferrule._base.native cimport (
     compare_and_swap, full_fence, load_acquire, monotonic, store_release,
 )
-from ferrule._protocol.system cimport POLLRDHUP, is_ready
+from ferrule._base.system cimport POLLRDHUP, is_ready
 from ferrule._transports.race cimport RIVAL, USUAL, Race
 from ferrule._transports.shm.layout cimport FOR_INPUT, Job, wake
 from ferrule._transports.shm.ring cimport RingLink

@@ -15,11 +15,11 @@ from posix.mman cimport (
 from posix.uio cimport iovec
 
 from ferrule._protocol.copying cimport copy_to_peer, seems_to_overlap
-from ferrule._protocol.native cimport full_fence, load_acquire, prefetch, store_release
-from ferrule._protocol.system cimport MSG_DONTWAIT, POLLIN, is_passing, recv
+from ferrule._base.native cimport full_fence, load_acquire, prefetch, store_release
+from ferrule._base.system cimport MSG_DONTWAIT, POLLIN, is_passing, recv
 from ferrule._transports.shm.layout cimport BULK, FOR_INPUT, FOR_ROOM, INLINE, SLOTS, Slot, wake
 
-from ferrule._errors import ProtocolError
+from ferrule._base.errors import ProtocolError
 
 SIZE = 2 * sizeof(Side)
 

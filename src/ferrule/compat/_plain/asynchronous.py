@@ -6,12 +6,12 @@ They promise what those in blocking.py do, and cancelling a task has the effect 
 from collections.abc import Awaitable
 from typing import Generic, Self, TypeVar
 
-from ferrule._engine.awaiting import finish
-from ferrule._engine.waiting import check_timeout
-from ferrule._fronts import asynchronous
-from ferrule._fronts.asynchronous import Started
-from ferrule._fronts.closing import AsyncClosing
-from ferrule._options import CLOSE_TIMEOUT, Buffer
+from ferrule._api import asynchronous
+from ferrule._api.asynchronous import Started
+from ferrule._api.closing import AsyncClosing
+from ferrule._base.options import CLOSE_TIMEOUT, Buffer
+from ferrule._progress.awaiting import finish
+from ferrule._progress.waiting import check_timeout
 from ferrule.compat._plain.shared import ConnectionBase, FabricFacts, RegionBase, bytes_of, view_of
 
 C = TypeVar("C")

@@ -3,12 +3,12 @@
 import functools
 from typing import Generic, Self, TypeVar
 
-from ferrule._engine import waiting
-from ferrule._engine.waiting import check_timeout, finish, perform
-from ferrule._fronts import blocking
-from ferrule._fronts.closing import Closing
-from ferrule._options import CLOSE_TIMEOUT, Buffer
-from ferrule._protocol.operation import Operation
+from ferrule._api import blocking
+from ferrule._api.closing import Closing
+from ferrule._base.operation import Operation
+from ferrule._base.options import CLOSE_TIMEOUT, Buffer
+from ferrule._progress import waiting
+from ferrule._progress.waiting import check_timeout, finish, perform
 from ferrule.compat._plain.shared import ConnectionBase, FabricFacts, RegionBase, bytes_of, view_of
 
 C = TypeVar("C")

@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from ferrule._address import Address
-from ferrule._errors import TransportUnavailable
+from ferrule._base.address import Address
+from ferrule._base.errors import TransportUnavailable
 from ferrule._runtime.listening import Door
 from ferrule._runtime.reactor import Reactor
 from ferrule._transports.rdma import cm, starting

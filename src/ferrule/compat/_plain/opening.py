@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ferrule._address import (
+from ferrule._base.address import (
     Address,
     AddressLike,
     for_rdma,
@@ -12,7 +12,7 @@ from ferrule._address import (
     parse_destination,
     parse_source,
 )
-from ferrule._options import Buffer, check_count, check_private_data
+from ferrule._base.options import Buffer, check_count, check_private_data
 from ferrule._runtime.listening import Door
 from ferrule._runtime.reactor import Reactor, get_reactor
 from ferrule._runtime.tasks import Job, Task

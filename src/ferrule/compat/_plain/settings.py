@@ -4,7 +4,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypedDict
 
-from ferrule._options import Options, check_seconds
+from ferrule._base.options import Options, check_seconds
 from ferrule._protocol.rdma_headers import Header, LibfabricHeader
 from ferrule._protocol.xrc import XrcHeader
 

@@ -2,12 +2,12 @@
 
 import asyncio
 
-from ferrule._address import AddressLike
-from ferrule._engine.awaiting import finish
-from ferrule._engine.waiting import check_timeout
-from ferrule._fronts.awaited import AwaitedOpening
-from ferrule._fronts.closing import AsyncClosing
-from ferrule._options import CLOSE_TIMEOUT, CONNECT_TIMEOUT, Buffer
+from ferrule._api.awaited import AwaitedOpening
+from ferrule._api.closing import AsyncClosing
+from ferrule._base.address import AddressLike
+from ferrule._base.options import CLOSE_TIMEOUT, CONNECT_TIMEOUT, Buffer
+from ferrule._progress.awaiting import finish
+from ferrule._progress.waiting import check_timeout
 from ferrule.compat.ucx._handshake import DEFAULTS
 from ferrule.compat.ucx._hub import Hub
 from ferrule.compat.ucx._interface import EndpointBase, InterfaceBase

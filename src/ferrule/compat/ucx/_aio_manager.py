@@ -1,11 +1,11 @@
 """UCX's connection managers, for asyncio. Cancelling a call has the effect of its timeout."""
 
-from ferrule._address import AddressLike
-from ferrule._engine.awaiting import finish
-from ferrule._engine.waiting import check_timeout
-from ferrule._fronts import asynchronous
-from ferrule._fronts.closing import AsyncClosing
-from ferrule._options import BACKLOG, CLOSE_TIMEOUT, CONNECT_TIMEOUT, Buffer
+from ferrule._api import asynchronous
+from ferrule._api.closing import AsyncClosing
+from ferrule._base.address import AddressLike
+from ferrule._base.options import BACKLOG, CLOSE_TIMEOUT, CONNECT_TIMEOUT, Buffer
+from ferrule._progress.awaiting import finish
+from ferrule._progress.waiting import check_timeout
 from ferrule.compat.ucx import _handshake
 from ferrule.compat.ucx._handshake import DEFAULTS, ConnectionBase, UcxRequest
 

@@ -1,9 +1,9 @@
 """UCX's TCP transport, for threads."""
 
-from ferrule._address import AddressLike
-from ferrule._engine.waiting import check_timeout, finish
-from ferrule._fronts.closing import Closing
-from ferrule._options import CLOSE_TIMEOUT, CONNECT_TIMEOUT, Buffer
+from ferrule._api.closing import Closing
+from ferrule._base.address import AddressLike
+from ferrule._base.options import CLOSE_TIMEOUT, CONNECT_TIMEOUT, Buffer
+from ferrule._progress.waiting import check_timeout, finish
 from ferrule.compat.ucx._handshake import DEFAULTS
 from ferrule.compat.ucx._interface import EndpointBase, InterfaceBase
 

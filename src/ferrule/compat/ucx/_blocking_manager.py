@@ -2,11 +2,11 @@
 
 import functools
 
-from ferrule._address import AddressLike
-from ferrule._engine.waiting import check_timeout, finish, perform
-from ferrule._fronts import blocking
-from ferrule._fronts.closing import Closing
-from ferrule._options import BACKLOG, CLOSE_TIMEOUT, CONNECT_TIMEOUT, Buffer
+from ferrule._api import blocking
+from ferrule._api.closing import Closing
+from ferrule._base.address import AddressLike
+from ferrule._base.options import BACKLOG, CLOSE_TIMEOUT, CONNECT_TIMEOUT, Buffer
+from ferrule._progress.waiting import check_timeout, finish, perform
 from ferrule.compat.ucx import _handshake
 from ferrule.compat.ucx._handshake import DEFAULTS, ConnectionBase, UcxRequest
 

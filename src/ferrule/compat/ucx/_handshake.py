@@ -1,9 +1,15 @@
 """What the blocking and asyncio fronts of UCX's connection managers share: all but waiting."""
 
-from ferrule._address import Address, AddressLike, parse_address, parse_destination, parse_source
-from ferrule._options import Buffer, Options, check_count, check_private_data, check_seconds
+from ferrule._base.address import (
+    Address,
+    AddressLike,
+    parse_address,
+    parse_destination,
+    parse_source,
+)
+from ferrule._base.operation import Operation, finished
+from ferrule._base.options import Buffer, Options, check_count, check_private_data, check_seconds
 from ferrule._protocol.fabric_address import FabricAddress
-from ferrule._protocol.operation import Operation, finished
 from ferrule._runtime.listening import Caller, Door
 from ferrule._runtime.reactor import get_reactor
 from ferrule._runtime.tasks import Job, Task

@@ -7,11 +7,11 @@ import os
 import socket
 from typing import TYPE_CHECKING, Any
 
-from ferrule._address import Address, AddressLike, parse_address
-from ferrule._errors import Closed, Error, ProtocolError, fresh_copy
-from ferrule._options import BACKLOG, Buffer, Options
+from ferrule._base.address import Address, AddressLike, parse_address
+from ferrule._base.errors import Closed, Error, ProtocolError, fresh_copy
+from ferrule._base.operation import Operation
+from ferrule._base.options import BACKLOG, Buffer, Options
 from ferrule._protocol import ucx_frames as frames
-from ferrule._protocol.operation import Operation
 from ferrule._protocol.ucx_frames import Sockaddr
 from ferrule._protocol.ucx_matching import Endpoint, Matcher, State, Wire
 from ferrule._runtime import sockets

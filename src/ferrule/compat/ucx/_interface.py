@@ -3,9 +3,9 @@
 import weakref
 from typing import TYPE_CHECKING
 
-from ferrule._address import Address, AddressLike
-from ferrule._engine import waiting
-from ferrule._options import CLOSE_TIMEOUT
+from ferrule._base.address import Address, AddressLike
+from ferrule._base.options import CLOSE_TIMEOUT
+from ferrule._progress import waiting
 from ferrule._protocol import ucx_frames as frames
 from ferrule._runtime.handlers import Handler
 from ferrule._runtime.tasks import Task

@@ -1,7 +1,7 @@
 """UCX's rdmacm connection manager, for rdma:// addresses. Importing this loads no rdma-core."""
 
-from ferrule._address import Address
-from ferrule._options import Options
+from ferrule._base.address import Address
+from ferrule._base.options import Options
 from ferrule._protocol.rdma_headers import UcxHeader
 from ferrule._runtime.listening import Door
 from ferrule._runtime.reactor import Reactor

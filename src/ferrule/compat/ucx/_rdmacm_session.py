@@ -1,7 +1,7 @@
 """UCX's handshake on the RDMA connection manager. Its queue pair only supplies a number."""
 
-from ferrule._address import Address
-from ferrule._options import Options
+from ferrule._base.address import Address
+from ferrule._base.options import Options
 from ferrule._protocol.rdma_headers import UcxHeader
 from ferrule._protocol.rdmacm import Cause
 from ferrule._runtime.listening import Door

@@ -4,8 +4,8 @@ import enum
 from collections import deque
 from typing import TYPE_CHECKING, TypeAlias
 
-from ferrule._errors import Closed, Error, MessageTooLarge, ProtocolError, fresh_copy
-from ferrule._options import Buffer
+from ferrule._base.errors import Closed, Error, MessageTooLarge, ProtocolError, fresh_copy
+from ferrule._base.options import Buffer
 from ferrule._protocol import ucx_frames as frames
 from ferrule._protocol.ucx_matching import Endpoint
 from ferrule._runtime.handlers import check_id

@@ -8,11 +8,11 @@ import abc
 import importlib
 from typing import Protocol
 
-from ferrule._address import Address
-from ferrule._errors import Closed, Error, fresh_copy
-from ferrule._options import Options
+from ferrule._base.address import Address
+from ferrule._base.errors import Closed, Error, fresh_copy
+from ferrule._base.operation import Operation
+from ferrule._base.options import Options
 from ferrule._protocol.fabric_address import FabricAddress
-from ferrule._protocol.operation import Operation
 from ferrule._runtime.listening import Caller, Door
 from ferrule._runtime.reactor import Reactor, log
 from ferrule._runtime.tasks import Job, Task, outcome, submit, when_finished

@@ -7,9 +7,9 @@ import contextlib
 import socket
 from typing import Any
 
-from ferrule._address import Address
-from ferrule._errors import PeerLost, ProtocolError, Rejected, printable
-from ferrule._options import Options
+from ferrule._base.address import Address
+from ferrule._base.errors import PeerLost, ProtocolError, Rejected, printable
+from ferrule._base.options import Options
 from ferrule._protocol.ucx_frames import (
     SOCKCM_HEADER,
     SOCKCM_MAX_DATA,

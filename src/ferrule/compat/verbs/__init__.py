@@ -6,9 +6,9 @@ InfiniBand and RoCE pad private data with zeros, and here the receiver sees them
 import functools
 from typing import Unpack
 
-from ferrule._address import AddressLike
-from ferrule._engine.waiting import perform
-from ferrule._options import BACKLOG, CONNECT_TIMEOUT, Buffer
+from ferrule._base.address import AddressLike
+from ferrule._base.options import BACKLOG, CONNECT_TIMEOUT, Buffer
+from ferrule._progress.waiting import perform
 from ferrule._protocol.rdma_headers import Header
 from ferrule.compat._plain import opening, settings
 from ferrule.compat._plain.blocking import Listener, Region, Request

@@ -2,10 +2,10 @@
 
 from typing import Unpack
 
-from ferrule._address import AddressLike
-from ferrule._engine.awaiting import finish
-from ferrule._engine.waiting import check_timeout
-from ferrule._options import BACKLOG, CONNECT_TIMEOUT, Buffer
+from ferrule._base.address import AddressLike
+from ferrule._base.options import BACKLOG, CONNECT_TIMEOUT, Buffer
+from ferrule._progress.awaiting import finish
+from ferrule._progress.waiting import check_timeout
 from ferrule.compat._plain import opening, settings
 from ferrule.compat._plain.asynchronous import Listener, Region, Request
 from ferrule.compat._plain.asynchronous import VerbsConnection as Connection

@@ -7,8 +7,8 @@ import time
 import weakref
 from collections.abc import Callable
 
-from ferrule._address import Address
-from ferrule._errors import ProtocolError
+from ferrule._base.address import Address
+from ferrule._base.errors import ProtocolError
 from ferrule._protocol.rdmacm import PortSpace
 from ferrule._protocol.xrc import Answers, Fields, State, XrcHeader
 from ferrule._runtime.listening import Door

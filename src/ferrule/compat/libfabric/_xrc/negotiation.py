@@ -9,8 +9,8 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
-from ferrule._address import Address
-from ferrule._errors import Closed, PeerLost, ProtocolError
+from ferrule._base.address import Address
+from ferrule._base.errors import Closed, PeerLost, ProtocolError
 from ferrule._protocol.rdmacm import PortSpace
 from ferrule._protocol.xrc import (
     Action,

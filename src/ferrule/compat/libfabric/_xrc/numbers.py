@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ferrule._errors import Error
+from ferrule._base.errors import Error
 from ferrule.compat._plain.shared import ConnectionBase
 
 

@@ -6,8 +6,8 @@ import os
 from collections import deque
 from typing import NamedTuple, Protocol
 
-from ferrule._errors import PeerLost, TransportUnavailable
-from ferrule._protocol.operation import Operation
+from ferrule._base.errors import PeerLost, TransportUnavailable
+from ferrule._base.operation import Operation
 from ferrule._runtime.reactor import READABLE, Reactor, log
 from ferrule._runtime.tasks import Pause
 from ferrule._transports.rdma import verbs, xrc

@@ -1,0 +1,1 @@
+"""The objects that applications hold, blocking and for asyncio."""

@@ -1,0 +1,44 @@
+"""Peers with no fixed role, for asyncio."""
+
+from typing import Unpack
+
+from ferrule._api.asynchronous import Connection
+from ferrule._api.awaited import AwaitedOpening
+from ferrule._api.node import NodeBase
+from ferrule._base.address import AddressLike
+from ferrule._base.options import BACKLOG, CLOSE_TIMEOUT, CONNECT_TIMEOUT, OptionArguments
+from ferrule._connect.nodes import Peering
+from ferrule._progress.awaiting import finish
+from ferrule._progress.waiting import check_timeout
+
+
+class Node(NodeBase, AwaitedOpening[Peering]):
+    """As `ferrule.Node`, with its calls awaited. Open it with `await` or `async with`.
+
+    Cancelling a call has the effect of its timeout.
+    """
+
+    __module__ = "ferrule.aio"
+
+    def __init__(
+        self, address: AddressLike, *, backlog: int = BACKLOG, **options: Unpack[OptionArguments]
+    ) -> None:
+        super().__init__(address, backlog, options, Connection)
+
+    async def connect(
+        self, address: AddressLike, *, timeout: float | None = CONNECT_TIMEOUT
+    ) -> Connection:
+        check_timeout(timeout)
+        member = await finish((await self._opened()).connect(address), timeout)
+        connection: Connection = member.connection
+        return connection
+
+    async def accept(self, *, timeout: float | None = None) -> Connection:
+        check_timeout(timeout)
+        connection: Connection = (await finish((await self._opened()).accept(), timeout)).connection
+        return connection
+
+    async def close(self, *, timeout: float | None = CLOSE_TIMEOUT) -> None:
+        check_timeout(timeout)
+        if not self._opening.reactor.inherited:
+            await finish((await self._opened()).close(), timeout)

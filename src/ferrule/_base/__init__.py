@@ -1,0 +1,1 @@
+"""What every layer uses: errors, addresses, options, buffers, operations and C declarations."""

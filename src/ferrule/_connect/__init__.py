@@ -1,0 +1,1 @@
+"""Opening connections: listeners, the two sides of the handshake, and nodes."""

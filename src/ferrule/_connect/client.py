@@ -1,0 +1,181 @@
+"""The client's side of the greeting."""
+
+import socket
+from collections.abc import Callable
+from typing import Self, TypeAlias
+
+from ferrule._base.address import Address
+from ferrule._base.errors import (
+    AuthenticationError,
+    Error,
+    ProtocolError,
+    TransportUnavailable,
+    blamed,
+    printable,
+    rejected,
+)
+from ferrule._base.options import Options
+from ferrule._connect.handshake import Dialogue, reason_of, upgrade_to
+from ferrule._protocol.handshake import (
+    ACCEPT,
+    HELLO,
+    INVITE,
+    JOINED,
+    PASS,
+    PROOF,
+    REFUSE,
+    REJECT,
+    VERSION,
+    Hello,
+    Kind,
+    Refusal,
+    decode_note,
+    encode_note,
+    transport_named,
+)
+from ferrule._protocol.link import Link
+from ferrule._runtime import sockets
+from ferrule._runtime.reactor import Reactor, log
+from ferrule._runtime.tasks import Job, outcome
+from ferrule._transports.opening import Opened
+from ferrule._transports.tcp import keep_alive
+
+# A transport that does not answer, as behind a firewall, must leave time for the next one.
+_JOIN_SHARE = 0.4
+_ANSWERS = (ACCEPT, REJECT, PASS, INVITE)
+
+Early: TypeAlias = "socket.socket | _Client"  # how far the calling thread has got
+
+
+def greet_early(
+    reactor: Reactor, sock: socket.socket, private_data: bytes, options: Options
+) -> Early:
+    """From any thread: says hello if the socket is connected already, as within a host it is.
+
+    Any transport but TCP has first to be checked, on the service thread.
+    """
+    if options.transports != ("tcp",) or not (ends := sockets.ends_of(sock)):
+        return sock
+    client = _Client(reactor, sock, ends[1], options, is_server=False, local=ends[0])
+    return client.say_hello(options.transports, private_data)
+
+
+async def dial(
+    reactor: Reactor,
+    address: Address,
+    source: Address | None,
+    private_data: bytes,
+    options: Options,
+    set_step: Callable[[str], None],
+    early: "Early | None",
+) -> Opened:
+    if isinstance(early, _Client):
+        client = early
+    else:
+        usable, obstacles = _usable_transports(address, options)
+        set_step(f"opening a TCP connection to {address!s}")
+        sock, peer = await sockets.dial(reactor, address, source, early)
+        client = _Client(reactor, sock, peer, options, is_server=False)
+        client.passed_over = obstacles
+    try:
+        if client is not early:
+            client.say_hello(usable, private_data)
+        return await client.greet(set_step)
+    except ProtocolError as error:
+        raise blamed(client.peer_address, error) from None
+    except AuthenticationError as error:
+        raise AuthenticationError(
+            f"cannot authenticate with {client.peer_address}: {error}; "
+            "give both sides the same secret"
+        ) from None
+    finally:
+        client.close()
+
+
+def _usable_transports(
+    address: Address, options: Options
+) -> tuple[tuple[str, ...], dict[str, str]]:
+    """With what rules out each of the others."""
+    usable, obstacles = [], {}
+    for name in options.transports:
+        if name != "tcp" and (obstacle := upgrade_to(name).obstacle(options)):
+            obstacles[name] = obstacle
+        else:
+            usable.append(name)
+    if not usable:
+        reasons = "; ".join(f"{name}: {why}" for name, why in obstacles.items())
+        raise TransportUnavailable(f"no transport to {address} can be used ({reasons})")
+    return tuple(usable), obstacles
+
+
+class _Client(Dialogue):
+    def say_hello(self, usable: tuple[str, ...], private_data: bytes) -> Self:
+        self._usable = usable
+        self.say(HELLO, self.own_hello(usable, private_data))
+        self.flush()  # first, so that the server works while this side does
+        return self
+
+    async def greet(self, set_step: Callable[[str], None]) -> Opened:
+        usable, options, peer = self._usable, self.options, str(self.peer_address)
+        keep_alive(self.sock.fileno(), options.peer_timeout)
+        log.debug("%s: said hello from %s", peer, self.local_address())
+        set_step(f"waiting for the hello of {peer}")
+        hello = Hello.decode((await self.hear(HELLO))[1])
+        if not hello.oldest == hello.newest == VERSION:
+            raise ProtocolError(f"it chose version {hello.newest}, which we did not offer")
+        if options.secret is not None and not hello.has_secret:
+            raise AuthenticationError("it has no secret")
+        self.codec.agree(options.secret)
+        if options.secret is not None:
+            set_step(f"waiting for {peer} to prove the secret")
+            self.say(PROOF)
+            await self.hear(PROOF)
+        while True:
+            set_step(f"waiting for {peer} to accept")
+            kind, body = await self.hear(*_ANSWERS)
+            code, data = decode_note(body)
+            if kind is REJECT:
+                raise rejected(peer, data)
+            name = transport_named(code)
+            if name not in usable or name in self.passed_over:
+                raise ProtocolError(f"it named the transport {name}, which is not on offer")
+            if kind is ACCEPT:
+                return self._accepted(name, hello, data)
+            self.drop_link()
+            if kind is PASS:
+                self.passed_over[name] = f"at the server: {printable(data)}"
+            else:
+                set_step(f"setting up {name} with {peer}")
+                await self._join(name, code, data, last=name == usable[-1])
+
+    def _accepted(self, name: str, hello: Hello, private_data: bytes) -> Opened:
+        if name != ("tcp" if self.link is None else self.link.name):
+            raise ProtocolError(f"it accepted over {name}, which was not set up")
+        if reasons := self.passed_over:
+            better = self.options.transports[: self.options.transports.index(name)]
+            self.passed_over = {key: reasons[key] for key in better if key in reasons}
+        return self.conclude(hello, private_data)
+
+    async def _join(self, name: str, code: int, details: bytes, *, last: bool) -> None:
+        if name == "tcp":
+            raise ProtocolError("it invited us to tcp, which needs no invitation")
+        job: Job[Link] = Job(self.reactor, "with no answer", undo=lambda link: link.close())
+        job.start_now(upgrade_to(name).join(self.meeting(name), details))
+        try:
+            limit = None if last else self.options.handshake_timeout * _JOIN_SHARE
+            self.link = await outcome(job, limit)
+        except OSError as error:
+            reason = self.passed_over[name] = reason_of(error)
+            log.debug("%s: passing over %s: %s", self.peer_address, name, reason)
+            self.say(PASS, encode_note(code, reason.encode()[:400]))
+        else:
+            self.say(JOINED, encode_note(code))
+
+    def out_of_turn(self, kind: Kind, body: bytes) -> Error:
+        if kind is not REFUSE:
+            return super().out_of_turn(kind, body)
+        code, text = decode_note(body)
+        if code == Refusal.TRANSPORT:
+            return TransportUnavailable(self.no_transport())
+        error: type[Error] = AuthenticationError if code == Refusal.SECRET else ProtocolError
+        return error(f"it says '{printable(text)}'")

@@ -1,0 +1,272 @@
+"""The server's side of the greeting, and the listener that greets callers over TCP.
+
+The transport is settled before the application sees a request. So accepting is one record, and a
+caller that stalls holds up nobody.
+"""
+
+import contextlib
+import socket
+import time
+from collections.abc import Callable
+from typing import Any, Generic, NoReturn, TypeVar
+
+from ferrule._base.address import Address
+from ferrule._base.errors import (
+    AuthenticationError,
+    Error,
+    PeerLost,
+    ProtocolError,
+    TransportUnavailable,
+    printable,
+)
+from ferrule._base.options import MAX_PRIVATE_DATA, Options
+from ferrule._connect.handshake import Dialogue, reason_of, upgrade_to
+from ferrule._protocol.handshake import (
+    ACCEPT,
+    HELLO,
+    INVITE,
+    JOINED,
+    PASS,
+    PROOF,
+    REFUSE,
+    REJECT,
+    TRANSPORT_CODES,
+    VERSION,
+    Hello,
+    Refusal,
+    decode_note,
+    encode_note,
+)
+from ferrule._runtime import sockets
+from ferrule._runtime.listening import Caller, Door
+from ferrule._runtime.reactor import READABLE, Reactor, Timer, log
+from ferrule._runtime.tasks import Job, outcome
+from ferrule._transports.opening import Opened
+from ferrule._transports.tcp import keep_alive
+
+C = TypeVar("C")
+
+# When there is no room, a caller that has had this long to finish its greeting makes way.
+_PATIENCE_WHEN_CROWDED = 0.25
+
+
+class _Server(Dialogue):
+    step = "waiting for its hello"
+
+    async def greet(self) -> Hello:
+        answer = self.own_hello()  # while the client's is on its way
+        hello = Hello.decode((await self.hear(HELLO))[1])
+        secret = self.options.secret
+        if not hello.oldest <= VERSION <= hello.newest:
+            self._refuse(Refusal.VERSION, ProtocolError(f"the server speaks version {VERSION}"))
+        if hello.has_secret != (secret is not None):
+            lacking = "client" if secret else "server"
+            self._refuse(Refusal.SECRET, AuthenticationError(f"the {lacking} has no secret"))
+        self.say(HELLO, answer)
+        self.codec.agree(secret)
+        if secret is not None:
+            # The client goes first, so that a stranger gets nothing to guess the secret against.
+            self.step = "waiting for its proof of the secret"
+            try:
+                await self.hear(PROOF)
+            except AuthenticationError:
+                self._refuse(Refusal.SECRET, AuthenticationError("the secrets differ"))
+            self.say(PROOF)
+        if hello.transports == ("rdma",) and "rdma" in self.options.transports:
+            # The client's demand admits software devices on this side too.
+            self.options = self.options._replace(transports=hello.transports)
+        for name in hello.transports:
+            if await self._settle_on(name):
+                return hello
+        self._refuse(Refusal.TRANSPORT, TransportUnavailable(self.no_transport()))
+
+    async def _settle_on(self, name: str) -> bool:
+        code = TRANSPORT_CODES[name]
+        if name not in self.options.transports:
+            return self._pass(name, "the listener's address or transports leave it out")
+        if name == "tcp":
+            return True
+        self.step = f"setting up {name}"
+        try:
+            upgrade = upgrade_to(name)  # importing it takes a descriptor
+            if obstacle := upgrade.obstacle(self.options):
+                return self._pass(name, obstacle)
+            invitation = await upgrade.invite(self.meeting(name))
+        except OSError as error:
+            return self._pass(name, reason_of(error))
+        try:
+            self.say(INVITE, encode_note(code, invitation.details))
+            kind, body = await self.hear(JOINED, PASS)
+            if kind is PASS:
+                self.passed_over[name] = f"at the client: {printable(decode_note(body)[1])}"
+                return False
+            try:
+                self.link = await outcome(invitation.link)
+            except OSError as error:
+                return self._pass(name, reason_of(error))
+            return True
+        finally:
+            invitation.close()
+            made = invitation.link
+            if self.link is None and made.finished and made.error is None:
+                made.value.close()
+
+    def _pass(self, name: str, reason: str) -> bool:
+        self.passed_over[name] = reason
+        self.say(PASS, encode_note(TRANSPORT_CODES[name], reason.encode()[:400]))
+        return False
+
+    def _refuse(self, why: Refusal, error: Error) -> NoReturn:
+        self.say(REFUSE, encode_note(why, str(error).encode()[:400]))
+        self.flush()
+        raise error
+
+
+class _Greeted(Caller[C]):
+    max_accept_data = max_reject_data = MAX_PRIVATE_DATA
+
+    def __init__(self, door: "TcpDoor[C]", server: _Server, hello: Hello) -> None:
+        super().__init__(door, server.peer_address, hello.private_data)
+        self._finish, self._server, self._hello = door.finish, server, hello
+
+    def wait_for_answer(self) -> None:
+        """Until then the client has nothing to say, so anything at all means that it has gone."""
+        if self._server.sock.fileno() >= 0 and self in self.door.unanswered:
+            self.door.reactor.watch(self._server.sock.fileno(), READABLE, self._check)
+            with contextlib.suppress(PeerLost):
+                self._server.flush()
+
+    def _check(self) -> None:
+        with contextlib.suppress(PeerLost):
+            if not self._server.read():
+                return
+        self._stop_watching().close()
+        self.withdraw(PeerLost(f"{self.peer_address} gave up before it was answered"))
+
+    def _stop_watching(self) -> _Server:
+        self.door.reactor.unwatch(self._server.sock.fileno())
+        return self._server
+
+    async def send_accept(self, private_data: bytes) -> C:
+        server = self._stop_watching()
+        try:
+            name = "tcp" if server.link is None else server.link.name
+            server.say(ACCEPT, encode_note(TRANSPORT_CODES[name], private_data))
+            server.flush()
+            return self._finish(server.conclude(self._hello, self.private_data))
+        finally:
+            server.close()
+
+    def send_reject(self, private_data: bytes) -> None:
+        with contextlib.closing(self._stop_watching()) as server, contextlib.suppress(PeerLost):
+            server.say(REJECT, encode_note(0, private_data))
+            server.flush()
+
+
+class TcpDoor(Door[C], Generic[C]):
+    """At most `backlog` callers are being greeted or waiting; the kernel queues as many more."""
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        sock: socket.socket,
+        scheme: str | None,
+        backlog: int,
+        options: Options,
+        finish: Callable[[Opened], C],
+        discard: Callable[[C], None],
+    ) -> None:
+        name = sock.getsockname()
+        super().__init__(reactor, sockets.address_of(name, scheme), backlog)
+        # On every interface, only a caller's own socket knows which address it came to.
+        bound = sockets.address_of(name)
+        self._local = None if bound.host in ("0.0.0.0", "::") else bound
+        self.finish, self._discard, self._options = finish, discard, options
+        self._greetings: dict[Job[None], tuple[float, _Server]] = {}  # oldest first
+        self._timer: Timer | None = None
+        self._short_of_descriptors = False
+        self._acceptor = sockets.Acceptor(reactor, sock, self._on_caller, self._on_exhausted)
+
+    def discard(self, connection: C) -> None:
+        self._discard(connection)
+
+    def stop_listening(self) -> None:
+        self._acceptor.close()
+        if self._timer is not None:
+            self._timer.cancel()
+        while self._greetings:
+            self._greetings.popitem()[0].cancel()
+
+    def room_changed(self) -> None:
+        if len(self._greetings) + len(self.requests.items) < self.backlog:
+            self._acceptor.resume()
+        else:
+            self._acceptor.pause()
+
+    def _on_caller(self, sock: socket.socket, sockaddr: tuple[Any, ...]) -> None:
+        peer, options = sockets.address_of(sockaddr), self._options
+        server = _Server(self.reactor, sock, peer, options, is_server=True, local=self._local)
+        job: Job[None] = Job(self.reactor, "")
+        if job.start_now(self._greet(job, server)).finished:
+            return
+        log.debug("%s: calling %s", peer, self.address)
+        self._greetings[job] = time.monotonic(), server
+        if self._timer is None:
+            self._timer = self.reactor.call_later(_PATIENCE_WHEN_CROWDED / 2, self._expire)
+        self.room_changed()
+
+    async def _greet(self, job: Job[None], server: _Server) -> None:
+        try:
+            caller = _Greeted(self, server, await server.greet())
+        except BaseException as error:
+            server.close()
+            if not isinstance(error, OSError):
+                raise
+            log.info("%s: turned away: %s", server.peer_address, error)
+        else:
+            self.announce(caller)
+            # A call that is waiting in accept() answers first, and saves a packet.
+            if caller in self.unanswered:
+                self.reactor.call_soon(caller.wait_for_answer)
+        finally:
+            if self._greetings.pop(job, None):
+                self.room_changed()
+
+    def _on_exhausted(self) -> None:
+        self._short_of_descriptors = True
+
+    def _expire(self) -> None:
+        if_silent = self._options.handshake_timeout
+        crowded = len(self._greetings) + len(self.requests.items) >= self.backlog
+        if self._short_of_descriptors or (crowded and self._acceptor.has_callers()):
+            if_silent = min(if_silent, _PATIENCE_WHEN_CROWDED)
+        self._short_of_descriptors = False
+        now = time.monotonic()
+        for job, (since, server) in list(self._greetings.items()):
+            # Those that have said hello are not a silent crowd, so they get their full time.
+            limit = if_silent if server.step == _Server.step else self._options.handshake_timeout
+            if now - since >= limit:
+                log.info("%s: timed out after %.2g s %s", server.peer_address, limit, server.step)
+                del self._greetings[job]
+                job.cancel()
+        self._timer = None
+        if self._greetings:
+            self._timer = self.reactor.call_later(_PATIENCE_WHEN_CROWDED / 2, self._expire)
+        self.room_changed()
+
+
+async def open_tcp_door(
+    reactor: Reactor,
+    address: Address,
+    backlog: int,
+    options: Options,
+    finish: Callable[[Opened], C],
+    discard: Callable[[C], None],
+) -> Door[C]:
+    if "tcp" not in options.transports:
+        obstacles = [upgrade_to(name).obstacle(options) for name in options.transports]
+        if all(obstacles):
+            raise TransportUnavailable(f"cannot listen on {address}: {obstacles[0]}")
+    sock = await sockets.bind(reactor, address, backlog)
+    keep_alive(sock.fileno(), options.peer_timeout)  # accepted sockets inherit it
+    return TcpDoor(reactor, sock, address.scheme, backlog, options, finish, discard)

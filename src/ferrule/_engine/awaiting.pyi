@@ -1,9 +1,0 @@
-from typing import Any, TypeVar
-
-from ferrule._protocol.operation import Operation
-
-_T = TypeVar("_T")
-
-async def wait(operation: Operation[Any], limit: float) -> None: ...
-async def wait_any(operations: list[Operation[Any]], limit: float) -> None: ...
-async def finish(operation: Operation[_T], timeout: float | None) -> _T: ...

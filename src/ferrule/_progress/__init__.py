@@ -1,0 +1,1 @@
+"""Who drives a connection, and how threads and tasks wait for it."""

@@ -1,0 +1,6 @@
+from ferrule._progress.channel import Watcher
+
+class Poller(Watcher):
+    @property
+    def fd(self) -> int: ...
+    def close(self) -> None: ...

@@ -1,0 +1,19 @@
+from typing import Any, Generic, Literal, TypeVar
+
+from ferrule._base.operation import Operation
+from ferrule._base.options import Buffer
+from ferrule._progress.channel import Channel
+
+_T = TypeVar("_T")
+
+class Sender:
+    def __init__(self, channel: Channel) -> None: ...
+    def send(self, data: Buffer, *, tag: int = 0, timeout: float | None = None) -> None: ...
+
+class Port(Generic[_T]):
+    def __init__(self, channel: Channel, kind: Literal["whole", "into", "parts"]) -> None: ...
+    def __getitem__(self, arguments: slice[Buffer, int, float | None]) -> _T: ...
+    def start_receive(self, buffer: Buffer, tag: int, timeout: float | None) -> Any: ...
+    def start_send(
+        self, data: Buffer, tag: int, timeout: float | None
+    ) -> Operation[None] | None: ...

@@ -1,0 +1,192 @@
+"""The records that two sides exchange over TCP before they have a link, and their proofs.
+
+docs/wire-protocol.md gives the layouts. A record may be longer than this version knows; the rest
+is ignored, so that a later version can add to it.
+"""
+
+import enum
+import functools
+import hashlib
+import hmac
+import struct
+
+from ferrule._base.errors import AuthenticationError, ProtocolError, printable
+from ferrule._base.options import MAX_PRIVATE_DATA
+
+MAGIC = b"\x89ferrule"
+VERSION = 1
+NONCE_SIZE = 16
+MAX_BODY = 8192
+TRANSPORT_CODES = {"tcp": 1, "shm": 2, "rdma": 3}
+
+_HEADER = struct.Struct("<BH")
+_HELLO = struct.Struct(f"<BBB{NONCE_SIZE}sQQBH")
+_SEAL_SIZE = 32
+
+
+class Kind(enum.IntEnum):
+    HELLO = 1
+    PROOF = 2
+    INVITE = 3
+    JOINED = 4
+    PASS = 5
+    ACCEPT = 6
+    REJECT = 7
+    REFUSE = 8
+
+
+# Looking a member up in its class takes several times as long.
+HELLO, PROOF, INVITE, JOINED, PASS, ACCEPT, REJECT, REFUSE = Kind
+
+
+class Refusal(enum.IntEnum):
+    VERSION = 1
+    SECRET = 2
+    TRANSPORT = 3
+
+
+class Hello:
+    def __init__(
+        self,
+        has_secret: bool,
+        nonce: bytes,
+        max_message_size: int,
+        max_buffered: int,
+        transports: tuple[str, ...] = (),
+        private_data: bytes = b"",
+        oldest: int = VERSION,
+        newest: int = VERSION,
+    ) -> None:
+        self.has_secret, self.nonce = has_secret, nonce
+        self.max_message_size, self.max_buffered = max_message_size, max_buffered
+        self.transports, self.private_data = transports, private_data
+        self.oldest, self.newest = oldest, newest  # versions
+
+    def encode(self) -> bytes:
+        codes = _codes_of(self.transports)
+        fixed = _HELLO.pack(
+            self.oldest,
+            self.newest,
+            self.has_secret,
+            self.nonce,
+            self.max_message_size,
+            self.max_buffered,
+            len(codes),
+            len(self.private_data),
+        )
+        return fixed + codes + self.private_data
+
+    @classmethod
+    def decode(cls, body: bytes) -> "Hello":
+        if len(body) < _HELLO.size:
+            raise ProtocolError(f"its hello has only {len(body)} bytes")
+        oldest, newest, flags, nonce, max_size, window, count, size = _HELLO.unpack_from(body)
+        start = _HELLO.size + count
+        if size > MAX_PRIVATE_DATA or start + size > len(body):
+            raise ProtocolError(f"its hello claims {size} bytes of private data")
+        transports, data = _known_among(body[_HELLO.size : start]), body[start : start + size]
+        return cls(bool(flags & 1), nonce, max_size, window, transports, data, oldest, newest)
+
+
+_KINDS = {kind.value: kind for kind in Kind}
+_NAMES = {code: name for name, code in TRANSPORT_CODES.items()}
+
+
+@functools.cache
+def _codes_of(transports: tuple[str, ...]) -> bytes:
+    return bytes(TRANSPORT_CODES[name] for name in transports)
+
+
+@functools.lru_cache(maxsize=16)
+def _known_among(codes: bytes) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(_NAMES[code] for code in codes if code in _NAMES))
+
+
+def encode_note(code: int, data: bytes = b"") -> bytes:
+    """The body of every record but a hello and a proof: a code, and data of a stated size."""
+    return _HEADER.pack(code, len(data)) + data
+
+
+def decode_note(body: bytes) -> tuple[int, bytes]:
+    code, size = _HEADER.unpack(body[: _HEADER.size].ljust(_HEADER.size, b"\xff"))
+    if size > min(len(body) - _HEADER.size, MAX_PRIVATE_DATA):
+        raise ProtocolError(f"a record of its greeting has {len(body)} bytes and claims more")
+    return code, body[_HEADER.size : _HEADER.size + size]
+
+
+def transport_named(code: int) -> str:
+    if code not in _NAMES:
+        raise ProtocolError(f"it named the unknown transport {code}")
+    return _NAMES[code]
+
+
+class Codec:
+    """One side's view of the greeting's bytes.
+
+    After `agree`, with a secret, every record but a refusal ends in a seal: an HMAC, under a key
+    that depends on both hellos, of its direction, its number and itself. A PROOF is only that.
+    """
+
+    def __init__(self, *, is_server: bool) -> None:
+        self.unread = bytearray()
+        self._is_server = is_server
+        self._magic_sent = self._magic_seen = self._sealed = False
+        self._hellos = [b"", b""]
+        self._counts = [0, 0]
+        self._secret = b""
+
+    def agree(self, secret: bytes | None) -> None:
+        self._secret, self._sealed = secret or b"", secret is not None
+
+    @functools.cached_property
+    def _key(self) -> bytes:
+        transcript = b"".join(hashlib.sha256(hello).digest() for hello in self._hellos)
+        # The secret is the message, since HMAC pads its key: b"a" and b"a\0" would be one secret.
+        return hmac.digest(MAGIC + transcript, self._secret, "sha256")
+
+    def token(self, label: bytes) -> bytes:
+        return hmac.digest(self._key, b"token " + label, "sha256")
+
+    def encode(self, kind: Kind, body: bytes = b"") -> bytes:
+        if kind is HELLO:
+            self._hellos[self._is_server] = body
+        elif self._sealed and kind is not REFUSE:
+            body += self._seal(self._is_server, kind, body)
+        magic, self._magic_sent = b"" if self._magic_sent else MAGIC, True
+        return magic + _HEADER.pack(kind, len(body)) + body
+
+    def decode(self) -> tuple[Kind, bytes] | None:
+        """The next record in `unread`, or None if it is not all there."""
+        unread = self.unread
+        if not unread:
+            return None
+        if not self._magic_seen:
+            if not unread.startswith(MAGIC):
+                if MAGIC.startswith(unread):
+                    return None
+                start = printable(bytes(unread), 16)
+                raise ProtocolError(f"it does not speak ferrule; it began with '{start}'")
+            del unread[: len(MAGIC)]
+            self._magic_seen = True
+        if len(unread) < _HEADER.size:
+            return None
+        code, size = _HEADER.unpack_from(unread)
+        kind, end = _KINDS.get(code), _HEADER.size + size
+        if size > MAX_BODY or kind is None:
+            raise ProtocolError(f"its greeting has a record of kind {code} and {size} bytes")
+        if len(unread) < end:
+            return None
+        body = bytes(unread[_HEADER.size : end])
+        del unread[:end]
+        if self._sealed and kind is not REFUSE:
+            body, seal = body[:-_SEAL_SIZE], body[-_SEAL_SIZE:]
+            if not hmac.compare_digest(seal, self._seal(not self._is_server, kind, body)):
+                raise AuthenticationError("its proof does not match our secret")
+        elif kind is HELLO and not self._hellos[not self._is_server]:
+            self._hellos[not self._is_server] = body
+        return kind, body
+
+    def _seal(self, from_server: bool, kind: Kind, body: bytes) -> bytes:
+        self._counts[from_server] += 1
+        prefix = struct.pack("<?IB", from_server, self._counts[from_server], kind)
+        return hmac.digest(self._key, b"seal " + prefix + body, "sha256")
