@@ -13,7 +13,6 @@ import threading
 import time
 
 import ferrule
-from ferrule._runtime.reactor import get_reactor
 
 PATIENCE = 60
 GUEST = os.environ.get("RDMA_VM_A")
@@ -140,15 +139,6 @@ def fork_sleeping_child():
         os._exit(0)
     os.read(started, 1)  # until `fork` returns there, the child holds the listener too
     return pid
-
-
-def dial_early_from_now_on(transports=("tcp",)):
-    """Has each `connect` with these transports make its socket on the calling thread."""
-    with ferrule.listen(LOOPBACK) as listener:
-        accepting = background(listener.accept)
-        ferrule.connect(listener.address, transports=transports).abort()
-        accepting.result(PATIENCE).abort()
-    get_reactor().idle = lambda: True
 
 
 def listen_in(my, transport, options=None, address=LOOPBACK):

@@ -12,7 +12,7 @@ import pytest
 
 import ferrule
 from ferrule._runtime import forking
-from ferrule._runtime.reactor import Reactor, get_reactor
+from ferrule._runtime.reactor import get_reactor
 from tests.faults import kit
 from tests.faults.kit import PATIENCE, MiB, background, connect_to, error_of, payload
 from tests.faults.puppet import Puppet
@@ -154,29 +154,6 @@ def test_child_does_not_hide_the_death_of_its_parent(transport, forks, peer):
             connection.recv(timeout=10)
         peer.process.wait()
         ferrule.listen(address).close()
-    finally:
-        os.kill(child, signal.SIGKILL)
-
-
-def test_child_forked_as_a_socket_is_made_does_not_hide_the_death_of_its_parent(peer):
-    def connect_across_a_fork(my, address):
-        def fork_then_own(reactor, closable):
-            Reactor.own = own
-            my.child = kit.fork_sleeping_child()
-            return own(reactor, closable)
-
-        kit.dial_early_from_now_on()
-        own, Reactor.own = Reactor.own, fork_then_own
-        my.connection = ferrule.connect(address, transports=["tcp"])
-        return my.child
-
-    with ferrule.listen(kit.LOOPBACK) as listener:
-        peer.start(connect_across_a_fork, listener.address)
-        connection, child = listener.accept(timeout=PATIENCE), peer.result()
-    try:
-        peer.kill()
-        with pytest.raises(ferrule.PeerLost):
-            connection.recv(timeout=10)
     finally:
         os.kill(child, signal.SIGKILL)
 

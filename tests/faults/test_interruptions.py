@@ -19,7 +19,6 @@ import pytest
 
 import ferrule
 from ferrule import aio
-from ferrule._protocol.handshake import Kind
 from ferrule._runtime.reactor import get_reactor
 from tests.faults import by_hand as raw
 from tests.faults import kit
@@ -230,28 +229,21 @@ def test_ctrl_c_as_the_service_thread_starts_leaves_nothing_running(peer):
     assert peer.call(interrupt_the_first_call)
 
 
-@pytest.mark.parametrize("transports", [["shm", "tcp"], ["tcp"]], ids=["silent", "after hello"])
-def test_connect_that_is_given_up_before_the_service_thread_sees_it_hangs_up(peer, transports):
+def test_connect_that_is_given_up_before_the_service_thread_sees_it_never_dials(peer):
     def give_up(my, address):
-        kit.dial_early_from_now_on(transports)
         busy = threading.Event()
         get_reactor().call_soon(busy.wait)
         with warnings.catch_warnings(record=True, action="always") as warned:
-            my.error = error_of(ferrule.connect, address, transports=transports, timeout=0)
+            my.error = error_of(ferrule.connect, address, timeout=0)
             busy.set()
             ferrule.listen(kit.LOOPBACK).close()  # which is queued after the cancellation
         return type(my.error), [str(warning.message) for warning in warned]
 
     with socket.create_server(("127.0.0.1", 0)) as door:
-        door.settimeout(10)
+        door.setblocking(False)
         assert peer.call(give_up, door.getsockname()) == (TimeoutError, [])
-        with door.accept()[0] as caller:
-            caller.settimeout(10)
-            if transports == ["tcp"]:
-                greeter = raw.Greeter(caller, is_server=True)
-                assert greeter.hear()[0] is Kind.HELLO
-                assert not greeter.codec.unread
-            assert caller.recv(1) == b""
+        with pytest.raises(BlockingIOError):
+            door.accept()
 
 
 def test_ctrl_c_at_any_step_of_starting_to_connect_leaves_no_caller_behind(peer):
@@ -274,7 +266,7 @@ def test_ctrl_c_at_any_step_of_starting_to_connect_leaves_no_caller_behind(peer)
         return not started
 
     def prepare(my):
-        kit.dial_early_from_now_on()
+        ferrule.listen(kit.LOOPBACK).close()  # starts the service thread
         gc.disable()
         my.kept = []
 
@@ -282,11 +274,10 @@ def test_ctrl_c_at_any_step_of_starting_to_connect_leaves_no_caller_behind(peer)
     with socket.create_server(("127.0.0.1", 0), backlog=256) as door:
         steps = next(n for n in range(256) if not peer.call(interrupt_step, door.getsockname(), n))
         door.setblocking(False)
-        callers = 0
         with contextlib.suppress(BlockingIOError):
-            for callers in range(256):  # noqa: B007
+            for _ in range(256):
                 with door.accept()[0] as caller:
                     caller.settimeout(10)
                     while caller.recv(4096):
                         pass
-    assert steps > callers > 2
+    assert steps > 10

@@ -1,8 +1,6 @@
 """The client's side of the greeting."""
 
-import socket
 from collections.abc import Callable
-from typing import Self, TypeAlias
 
 from ferrule._base.address import Address
 from ferrule._base.errors import (
@@ -44,21 +42,6 @@ from ferrule._transports.tcp import keep_alive
 _JOIN_SHARE = 0.4
 _ANSWERS = (ACCEPT, REJECT, PASS, INVITE)
 
-Early: TypeAlias = "socket.socket | _Client"  # how far the calling thread has got
-
-
-def greet_early(
-    reactor: Reactor, sock: socket.socket, private_data: bytes, options: Options
-) -> Early:
-    """From any thread: says hello if the socket is connected already, as within a host it is.
-
-    Any transport but TCP has first to be checked, on the service thread.
-    """
-    if options.transports != ("tcp",) or not (ends := sockets.ends_of(sock)):
-        return sock
-    client = _Client(reactor, sock, ends[1], options, is_server=False, local=ends[0])
-    return client.say_hello(options.transports, private_data)
-
 
 async def dial(
     reactor: Reactor,
@@ -67,20 +50,14 @@ async def dial(
     private_data: bytes,
     options: Options,
     set_step: Callable[[str], None],
-    early: "Early | None",
 ) -> Opened:
-    if isinstance(early, _Client):
-        client = early
-    else:
-        usable, obstacles = _usable_transports(address, options)
-        set_step(f"opening a TCP connection to {address!s}")
-        sock, peer = await sockets.dial(reactor, address, source, early)
-        client = _Client(reactor, sock, peer, options, is_server=False)
-        client.passed_over = obstacles
+    usable, obstacles = _usable_transports(address, options)
+    set_step(f"opening a TCP connection to {address!s}")
+    sock, peer = await sockets.dial(reactor, address, source)
+    client = _Client(reactor, sock, peer, options, is_server=False)
+    client.passed_over = obstacles
     try:
-        if client is not early:
-            client.say_hello(usable, private_data)
-        return await client.greet(set_step)
+        return await client.greet(usable, private_data, set_step)
     except ProtocolError as error:
         raise blamed(client.peer_address, error) from None
     except AuthenticationError as error:
@@ -109,14 +86,12 @@ def _usable_transports(
 
 
 class _Client(Dialogue):
-    def say_hello(self, usable: tuple[str, ...], private_data: bytes) -> Self:
-        self._usable = usable
+    async def greet(
+        self, usable: tuple[str, ...], private_data: bytes, set_step: Callable[[str], None]
+    ) -> Opened:
+        options, peer = self.options, str(self.peer_address)
         self.say(HELLO, self.own_hello(usable, private_data))
-        self.flush()  # first, so that the server works while this side does
-        return self
-
-    async def greet(self, set_step: Callable[[str], None]) -> Opened:
-        usable, options, peer = self._usable, self.options, str(self.peer_address)
+        self.flush()
         keep_alive(self.sock.fileno(), options.peer_timeout)
         log.debug("%s: said hello from %s", peer, self.local_address())
         set_step(f"waiting for the hello of {peer}")

@@ -12,12 +12,10 @@ from ferrule._base.options import Options
 from ferrule._protocol.handshake import MAX_BODY, NONCE_SIZE, Codec, Hello, Kind
 from ferrule._protocol.link import Link
 from ferrule._runtime.reactor import Reactor
-from ferrule._runtime.sockets import address_of, from_signal_handler
+from ferrule._runtime.sockets import address_of
 from ferrule._runtime.tasks import readable
 from ferrule._transports.opening import TOKEN_SIZE, Meeting, Opened, Upgrade
 from ferrule._transports.tcp import TcpLink
-
-_SPINS = 4  # a record is awaited for longer than a message, since it is known to be due
 
 
 @functools.cache
@@ -38,7 +36,6 @@ class Dialogue:
         options: Options,
         *,
         is_server: bool,
-        local: Address | None = None,
     ) -> None:
         self.reactor, self.sock, self.options = reactor, sock, options
         self.peer_address = peer_address
@@ -46,7 +43,7 @@ class Dialogue:
         self.passed_over: dict[str, str] = {}
         self.link: Link | None = None  # other than TCP
         self._unsent = b""
-        self._local_address = local
+        self._local_address: Address | None = None
 
     def local_address(self) -> Address:
         if self._local_address is None:
@@ -75,18 +72,13 @@ class Dialogue:
             if unsent:
                 self.sock.sendall(unsent, socket.MSG_NOSIGNAL)
         except OSError as error:
-            if from_signal_handler(error):
-                raise
             raise self._lost(reason_of(error)) from None
 
     async def hear(self, *expected: Kind) -> tuple[Kind, bytes]:
         if self._unsent:
             self.flush()
-        spin = _SPINS * self.options.spin
         while not self.codec.unread or (record := self.codec.decode()) is None:
-            if not self.reactor.linger(self.sock.fileno(), spin):
-                await readable(self.sock.fileno())
-            spin = 0  # or a record that trickles in would hold up the timers
+            await readable(self.sock.fileno())
             self.read()
         if record[0] not in expected:
             raise self.out_of_turn(*record)

@@ -6,7 +6,6 @@ Each way of meeting is loaded on first need, which keeps `import ferrule` light.
 import functools
 import importlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from ferrule._base.address import (
     Address,
@@ -31,13 +30,9 @@ from ferrule._runtime.reactor import Reactor, get_reactor, log
 from ferrule._runtime.tasks import Job, Task
 from ferrule._transports.opening import Opened
 
-if TYPE_CHECKING:
-    from ferrule._connect.client import Early
-
 _load = functools.cache(importlib.import_module)
 _DIALING = "ferrule._connect.client"
 _RDMA = "ferrule._transports.rdma"
-_loaded: set[tuple[str, ...]] = set()  # choices of transports, with TCP, that have been dialed
 
 
 def _new_channel(reactor: Reactor, options: Options, opened: Opened) -> Channel:
@@ -58,16 +53,10 @@ async def dial(
     private_data: bytes,
     options: Options,
     set_step: Callable[[str], None],
-    early: "Early | None" = None,
 ) -> Channel:
     """In a job. `set_step` is told what a timeout should name."""
-    arguments = reactor, address, source, private_data, options, set_step
-    if address.scheme == "rdma":
-        opened = await _load(_RDMA).dial(*arguments)
-    else:
-        opened = await _load(_DIALING).dial(*arguments, early)
-        if "tcp" in options.transports:
-            _loaded.add(options.transports)
+    connect = _load(_RDMA if address.scheme == "rdma" else _DIALING).dial
+    opened = await connect(reactor, address, source, private_data, options, set_step)
     return _new_channel(reactor, options, opened)
 
 
@@ -88,25 +77,17 @@ async def open_door(
 def start_connect(
     address: AddressLike, private_data: Buffer, source: AddressLike | None, given: OptionArguments
 ) -> Task[Channel]:
-    target, origin = parse_destination(address), None if source is None else parse_source(source)
+    target, origin = parse_destination(address), parse_source(source)
     options = parse_options(target, given)
     limit = _load(_RDMA).MAX_CONNECT_DATA if target.scheme == "rdma" else MAX_PRIVATE_DATA
     data = check_private_data(private_data, limit)
-    reactor, sock = get_reactor(), None
-    job: Job[Channel] | None = None
+    reactor = get_reactor()
+    job: Job[Channel] = Job(reactor, f"connecting to {target}", undo=Channel.abort)
+    set_step = functools.partial(setattr, job, "step")
     try:
-        # Only if the hello will follow at once, since a crowded listener drops silent callers.
-        if origin is None and options.transports in _loaded and reactor.idle():
-            sock = _load("ferrule._runtime.sockets").dial_early(reactor, target)
-        early = sock and _load(_DIALING).greet_early(reactor, sock, data, options)
-        job = Job(reactor, f"connecting to {target!s}", undo=Channel.abort)
-        set_step = functools.partial(setattr, job, "step")
-        return job.start(dial(reactor, target, origin, data, options, set_step, early))
-    except BaseException:  # whose traceback would keep the socket open
-        if job is not None:
-            job.abandon()
-        if sock is not None:
-            reactor.call_soon(sock.close)
+        return job.start(dial(reactor, target, origin, data, options, set_step))
+    except BaseException:  # Ctrl-C, which leaves nobody to wait for the job
+        job.abandon()
         raise
 
 

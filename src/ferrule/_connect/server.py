@@ -176,11 +176,7 @@ class TcpDoor(Door[C], Generic[C]):
         finish: Callable[[Opened], C],
         discard: Callable[[C], None],
     ) -> None:
-        name = sock.getsockname()
-        super().__init__(reactor, sockets.address_of(name, scheme), backlog)
-        # On every interface, only a caller's own socket knows which address it came to.
-        bound = sockets.address_of(name)
-        self._local = None if bound.host in ("0.0.0.0", "::") else bound
+        super().__init__(reactor, sockets.address_of(sock.getsockname(), scheme), backlog)
         self.finish, self._discard, self._options = finish, discard, options
         self._greetings: dict[Job[None], tuple[float, _Server]] = {}  # oldest first
         self._timer: Timer | None = None
@@ -205,7 +201,7 @@ class TcpDoor(Door[C], Generic[C]):
 
     def _on_caller(self, sock: socket.socket, sockaddr: tuple[Any, ...]) -> None:
         peer, options = sockets.address_of(sockaddr), self._options
-        server = _Server(self.reactor, sock, peer, options, is_server=True, local=self._local)
+        server = _Server(self.reactor, sock, peer, options, is_server=True)
         job: Job[None] = Job(self.reactor, "")
         if job.start_now(self._greet(job, server)).finished:
             return

@@ -1,7 +1,6 @@
 """Resolving names, listening and dialing, without blocking the service thread."""
 
 import errno
-import functools
 import os
 import select
 import socket
@@ -20,17 +19,6 @@ _RETRY_DELAY = 0.05
 
 # A resolved address, as the socket module takes it: a family, and a sockaddr.
 Endpoint: TypeAlias = tuple[int, tuple[Any, ...]]
-
-
-class _EarlySocket(socket.socket):
-    """Closes when dropped: a job that is cancelled before its first step runs no `finally`."""
-
-    __slots__ = ()
-    __del__ = close = socket.SocketType.close
-    __init__, detach = socket.SocketType.__init__, socket.SocketType.detach  # which are quicker
-
-
-_new_early_socket = functools.partial(_EarlySocket, socket.AF_INET, _STREAM)
 
 
 def address_of(sockaddr: tuple[Any, ...], scheme: str | None = None) -> Address:
@@ -94,42 +82,10 @@ async def bind(reactor: Reactor, address: Address, backlog: int) -> socket.socke
     return sock
 
 
-def from_signal_handler(error: OSError) -> bool:
-    """Such as an alarm's TimeoutError, which must reach the caller as it is."""
-    return error.errno is None
-
-
-def dial_early(reactor: Reactor, address: Address) -> socket.socket | None:
-    """From any thread: starts what `dial` finishes, if no name has to be resolved first.
-
-    The far end then answers while the service thread wakes. Errors are left for `dial` to find.
-    """
-    try:
-        host = address.host
-        sock = reactor.try_own(_new_early_socket) if _is_ipv4(host) else None
-        return sock and _start_dialing(sock, (host, address.port), None)
-    except OSError as error:
-        if from_signal_handler(error):
-            raise
-        return None
-
-
-def ends_of(sock: socket.socket) -> tuple[Address, Address] | None:
-    """The local and the peer's address, if `dial_early` has left nothing to finish."""
-    try:
-        peer, local = sock.getpeername(), sock.getsockname()
-    except OSError as error:
-        if from_signal_handler(error):
-            raise
-        return None
-    return None if local == peer else (Address(*local), Address(*peer))
-
-
 async def dial(
     reactor: Reactor,
     address: Address,
     source: Address | None = None,
-    early: socket.socket | None = None,
 ) -> tuple[socket.socket, Address]:
     """In a job: a socket connected to the first of the host's addresses that answers, and that."""
     sources = dict(await resolve(source)) if source else {}
@@ -138,7 +94,7 @@ async def dial(
         if source is None or family in sources:
             try:
                 origin = sources.get(family)
-                sock = early or _start_dialing(new_socket(reactor, family), sockaddr, origin)
+                sock = _start_dialing(new_socket(reactor, family), sockaddr, origin)
                 return sock, await _reach(sock, sockaddr)
             except OSError as error:
                 code, reason = error.args
