@@ -162,7 +162,7 @@ def test_changing_any_byte_of_the_greeting_keeps_the_client_from_connecting(tran
     with ferrule.listen(LOOPBACK, **options) as listener:
         accepting = background(accept_all)
         assert connect_through_a_relay(-1, -1, PATIENCE)[0] is None
-        up, down = {"tcp": (96, 129), "shm": (134, 183)}[transport]
+        up, down = {"tcp": (98, 131), "shm": (136, 185)}[transport]
         changes = [(n, -1) for n in range(up)] + [(-1, n) for n in range(down)]
         attempts = {each: background(connect_through_a_relay, *each, 1.5) for each in changes}
         assert [each for each, call in attempts.items() if not call.result(PATIENCE)[0]] == []

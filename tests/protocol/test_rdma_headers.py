@@ -63,15 +63,15 @@ def test_ucx_status_in_a_response_is_its_failure():
 
 def test_ferrule_header_carries_the_limits_clamped_down():
     assert FerruleHeader.limits(FERRULE.pack(b"")) == (8 << 30, 0)
-    assert FerruleHeader.limits(FerruleHeader(2**63 - 1, 7).pack(b"")) == (2**48 - 1, 7)
+    assert FerruleHeader.limits(FerruleHeader(2**63 - 1, 7).pack(b"")) == (2**40 - 1, 7)
     assert FERRULE.room.connect == 40
 
 
 def test_ferrule_tells_a_rejection_from_a_death_a_full_backlog_and_another_version():
     assert isinstance(FERRULE.refusal(bytes(148), "peer"), PeerLost)
     assert isinstance(FERRULE.refusal(FERRULE.pack_busy(), "peer"), Busy)
-    with pytest.raises(ProtocolError, match="version 2"):
-        FERRULE.unpack(b"\xfe\x52\x20" + FERRULE.pack(b"")[3:], "peer")
+    with pytest.raises(ProtocolError, match="version 3 and this side version 2"):
+        FERRULE.unpack(b"\xfe\x52\x30" + FERRULE.pack(b"")[3:], "peer")
 
 
 def test_fabric_address_has_three_forms():

@@ -5,7 +5,6 @@ import struct
 import pytest
 
 import ferrule
-from ferrule._protocol.handshake import Codec, Hello, Kind, encode_note
 from ferrule._transports.shm import ring
 from tests.protocol.sessions import Pair, new_session
 
@@ -85,28 +84,6 @@ def test_get_and_put():
     put = frame(16, 2, *key, 3, 1) + frame(5, body=b"x") + frame(8)
     assert exchange(pair, pair.a) == frame(15, 1, *key, 1, 2) + put
     assert said(pair.b) == frame(18, 2, 3) + frame(17, 1, 1) + frame(5, body=b"bc") + frame(8)
-
-
-def test_greeting_and_its_seals():
-    client, server = Codec(is_server=False), Codec(is_server=True)
-    hello = Hello(True, b"c" * 16, 1 << 33, 1 << 26, ("shm", "rdma", "tcp"), b"v1")
-    record = client.encode(Kind.HELLO, hello.encode())
-    assert record == b"\x89ferrule" + bytes.fromhex(
-        "01 2b00 0101 01" + "63" * 16 + "0000000002000000 0000000400000000 03 0200 020301 7631"
-    )
-    server.unread += record
-    assert vars(Hello.decode(server.decode()[1] + b"a later version's field")) == vars(hello)
-    client.unread += server.encode(Kind.HELLO, Hello(True, b"s" * 16, 1, 2).encode())
-    client.decode()
-    client.agree(b"secret")
-    server.agree(b"secret")
-    assert client.encode(Kind.PROOF).hex() == (
-        "022000db124b3c3d77666e10b06decb735f926faa0fea962e889d172ed313887e1e1d5"
-    )
-    assert server.encode(Kind.ACCEPT, encode_note(2, b"ok")).hex() == (
-        "0625000202006f6bcfb2fcf471954377ec0ea7cb30356903000b08f72cbe75c42aeed838c3331956"
-    )
-    assert client.token(b"client shm")[:16].hex() == "9d315bf71fe3af6d527b811b1ea52dc4"
 
 
 def test_shared_memory_size():

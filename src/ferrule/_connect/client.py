@@ -24,12 +24,16 @@ from ferrule._protocol.handshake import (
     REFUSE,
     REJECT,
     VERSION,
+    VERSION_REMEDY,
     Hello,
     Kind,
     Refusal,
+    VersionMismatch,
     decode_note,
+    describe_versions,
     encode_note,
     transport_named,
+    versions_in,
 )
 from ferrule._protocol.link import Link
 from ferrule._runtime import sockets
@@ -58,6 +62,8 @@ async def dial(
     client.passed_over = obstacles
     try:
         return await client.greet(usable, private_data, set_step)
+    except VersionMismatch as error:
+        raise ProtocolError(f"cannot connect to {client.peer_address}: {error}") from None
     except ProtocolError as error:
         raise blamed(client.peer_address, error) from None
     except AuthenticationError as error:
@@ -95,9 +101,10 @@ class _Client(Dialogue):
         keep_alive(self.sock.fileno(), options.peer_timeout)
         log.debug("%s: said hello from %s", peer, self.local_address())
         set_step(f"waiting for the hello of {peer}")
-        hello = Hello.decode((await self.hear(HELLO))[1])
-        if not hello.oldest == hello.newest == VERSION:
-            raise ProtocolError(f"it chose version {hello.newest}, which we did not offer")
+        _, body = await self.hear(HELLO)
+        if (versions := versions_in(body)) != (VERSION, VERSION):
+            raise _mismatch(f"it chose {describe_versions(*versions)}")
+        hello = Hello.decode(body)
         if options.secret is not None and not hello.has_secret:
             raise AuthenticationError("it has no secret")
         self.codec.agree(options.secret)
@@ -152,5 +159,13 @@ class _Client(Dialogue):
         code, text = decode_note(body)
         if code == Refusal.TRANSPORT:
             return TransportUnavailable(self.no_transport())
+        if code == Refusal.VERSION:
+            return _mismatch(f"it says '{printable(text)}'")
         error: type[Error] = AuthenticationError if code == Refusal.SECRET else ProtocolError
         return error(f"it says '{printable(text)}'")
+
+
+def _mismatch(answer: str) -> VersionMismatch:
+    return VersionMismatch(
+        f"this side speaks wire version {VERSION}, but {answer}; {VERSION_REMEDY}"
+    )

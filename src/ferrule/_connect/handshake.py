@@ -118,7 +118,7 @@ class Dialogue:
             early = bytes(self.codec.unread)
             link = TcpLink(self.sock.detach(), self.options.peer_timeout, early)
         limits = hello.max_message_size, hello.max_buffered
-        return Opened(link, *addresses, private_data, *limits, self.passed_over)
+        return Opened(link, *addresses, private_data, *limits, self.passed_over, hello.features)
 
     def drop_link(self) -> None:
         link, self.link = self.link, None

@@ -15,7 +15,6 @@ from ferrule._base.errors import (
     AuthenticationError,
     Error,
     PeerLost,
-    ProtocolError,
     TransportUnavailable,
     printable,
 )
@@ -32,15 +31,20 @@ from ferrule._protocol.handshake import (
     REJECT,
     TRANSPORT_CODES,
     VERSION,
+    VERSION_REMEDY,
     Hello,
     Refusal,
+    VersionMismatch,
     decode_note,
+    describe_versions,
     encode_note,
+    versions_in,
 )
 from ferrule._runtime import sockets
 from ferrule._runtime.listening import Caller, Door
 from ferrule._runtime.reactor import READABLE, Reactor, Timer, log
 from ferrule._runtime.tasks import Job, outcome
+from ferrule._runtime.throttle import ThrottledWarning
 from ferrule._transports.opening import Opened
 from ferrule._transports.tcp import keep_alive
 
@@ -54,15 +58,19 @@ class _Server(Dialogue):
     step = "waiting for its hello"
 
     async def greet(self) -> Hello:
-        answer = self.own_hello()  # while the client's is on its way
-        hello = Hello.decode((await self.hear(HELLO))[1])
-        secret = self.options.secret
-        if not hello.oldest <= VERSION <= hello.newest:
-            self._refuse(Refusal.VERSION, ProtocolError(f"the server speaks version {VERSION}"))
+        _, body = await self.hear(HELLO)
+        oldest, newest = versions_in(body)
+        if not oldest <= VERSION <= newest:
+            mismatch = VersionMismatch(
+                f"the server speaks wire version {VERSION} and the client "
+                f"{describe_versions(oldest, newest)}; {VERSION_REMEDY}"
+            )
+            self._refuse(Refusal.VERSION, mismatch)
+        hello, secret = Hello.decode(body), self.options.secret
         if hello.has_secret != (secret is not None):
             lacking = "client" if secret else "server"
             self._refuse(Refusal.SECRET, AuthenticationError(f"the {lacking} has no secret"))
-        self.say(HELLO, answer)
+        self.say(HELLO, self.own_hello())
         self.codec.agree(secret)
         if secret is not None:
             # The client goes first, so that a stranger gets nothing to guess the secret against.
@@ -118,7 +126,8 @@ class _Server(Dialogue):
 
     def _refuse(self, why: Refusal, error: Error) -> NoReturn:
         self.say(REFUSE, encode_note(why, str(error).encode()[:400]))
-        self.flush()
+        with contextlib.suppress(PeerLost):  # the log should still give the real reason
+            self.flush()
         raise error
 
 
@@ -181,6 +190,9 @@ class TcpDoor(Door[C], Generic[C]):
         self._greetings: dict[Job[None], tuple[float, _Server]] = {}  # oldest first
         self._timer: Timer | None = None
         self._short_of_descriptors = False
+        self._warnings: dict[type, ThrottledWarning] = {
+            kind: ThrottledWarning() for kind in (AuthenticationError, VersionMismatch)
+        }
         self._acceptor = sockets.Acceptor(reactor, sock, self._on_caller, self._on_exhausted)
 
     def discard(self, connection: C) -> None:
@@ -218,7 +230,9 @@ class TcpDoor(Door[C], Generic[C]):
             server.close()
             if not isinstance(error, OSError):
                 raise
-            log.info("%s: turned away: %s", server.peer_address, error)
+            warning = self._warnings.get(type(error))
+            report = log.info if warning is None else warning.log
+            report("%s: turned away: %s", server.peer_address, error)
         else:
             self.announce(caller)
             # A call that is waiting in accept() answers first, and saves a packet.

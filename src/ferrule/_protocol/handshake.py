@@ -14,13 +14,17 @@ from ferrule._base.errors import AuthenticationError, ProtocolError, printable
 from ferrule._base.options import MAX_PRIVATE_DATA
 
 MAGIC = b"\x89ferrule"
-VERSION = 1
+VERSION = 2
+FEATURES = 0  # a bit for each optional addition to this version; there are 16
 NONCE_SIZE = 16
 MAX_BODY = 8192
+VERSION_REMEDY = "install the same release of ferrule on both"
 TRANSPORT_CODES = {"tcp": 1, "shm": 2, "rdma": 3}
 
 _HEADER = struct.Struct("<BH")
 _HELLO = struct.Struct(f"<BBB{NONCE_SIZE}sQQBH")
+# Last in a hello, since a server of version 1 must parse what comes before to refuse it by name.
+_FEATURES = struct.Struct("<H")
 _SEAL_SIZE = 32
 
 
@@ -45,6 +49,10 @@ class Refusal(enum.IntEnum):
     TRANSPORT = 3
 
 
+class VersionMismatch(ProtocolError):
+    """The peer is ferrule, with no wire version in common. The text names both."""
+
+
 class Hello:
     def __init__(
         self,
@@ -56,11 +64,13 @@ class Hello:
         private_data: bytes = b"",
         oldest: int = VERSION,
         newest: int = VERSION,
+        features: int = FEATURES,
     ) -> None:
         self.has_secret, self.nonce = has_secret, nonce
         self.max_message_size, self.max_buffered = max_message_size, max_buffered
         self.transports, self.private_data = transports, private_data
         self.oldest, self.newest = oldest, newest  # versions
+        self.features = features
 
     def encode(self) -> bytes:
         codes = _codes_of(self.transports)
@@ -74,7 +84,7 @@ class Hello:
             len(codes),
             len(self.private_data),
         )
-        return fixed + codes + self.private_data
+        return fixed + codes + self.private_data + _FEATURES.pack(self.features)
 
     @classmethod
     def decode(cls, body: bytes) -> "Hello":
@@ -82,10 +92,24 @@ class Hello:
             raise ProtocolError(f"its hello has only {len(body)} bytes")
         oldest, newest, flags, nonce, max_size, window, count, size = _HELLO.unpack_from(body)
         start = _HELLO.size + count
-        if size > MAX_PRIVATE_DATA or start + size > len(body):
+        end = start + size
+        if size > MAX_PRIVATE_DATA or end + _FEATURES.size > len(body):
             raise ProtocolError(f"its hello claims {size} bytes of private data")
-        transports, data = _known_among(body[_HELLO.size : start]), body[start : start + size]
-        return cls(bool(flags & 1), nonce, max_size, window, transports, data, oldest, newest)
+        transports, data = _known_among(body[_HELLO.size : start]), body[start:end]
+        (features,) = _FEATURES.unpack_from(body, end)
+        has_secret = bool(flags & 1)
+        return cls(has_secret, nonce, max_size, window, transports, data, oldest, newest, features)
+
+
+def versions_in(hello: bytes) -> tuple[int, int]:
+    """The oldest and the newest. Check them before decoding, since they decide the layout."""
+    if len(hello) < 2:
+        raise ProtocolError(f"its hello has only {len(hello)} bytes")
+    return hello[0], hello[1]
+
+
+def describe_versions(oldest: int, newest: int) -> str:
+    return f"wire version {oldest}" if oldest == newest else f"wire versions {oldest} to {newest}"
 
 
 _KINDS = {kind.value: kind for kind in Kind}

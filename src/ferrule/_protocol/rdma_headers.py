@@ -7,6 +7,7 @@ import errno
 from typing import NamedTuple
 
 from ferrule._base.errors import PeerLost, ProtocolError, rejected
+from ferrule._protocol.handshake import FEATURES, VERSION, VERSION_REMEDY, VersionMismatch
 
 
 class Room(NamedTuple):
@@ -97,25 +98,28 @@ class Busy(ConnectionRefusedError):
 
 
 class FerruleHeader(Header):
-    """Magic (2), version and status (a nibble each), length (1), and two limits (6 each)."""
+    """Magic (2), version and status (1), length (1), two limits (5 each), features (2)."""
 
     SIZE = 16
     MAGIC = b"\xfe\x52"
-    VERSION = 1
     room = Room(*(size - 16 for size in CONNECTION_ROOM))
     _OK, _REJECTED, _BUSY = range(3)
-    _LARGEST_LIMIT = (1 << 48) - 1
+    _LARGEST_LIMIT = (1 << 40) - 1
 
     def __init__(self, max_message_size: int, max_buffered: int) -> None:
         self._limits = b"".join(
-            min(limit, self._LARGEST_LIMIT).to_bytes(6, "big")
+            min(limit, self._LARGEST_LIMIT).to_bytes(5, "big")
             for limit in (max_message_size, max_buffered)
         )
 
     @staticmethod
     def limits(raw: bytes) -> tuple[int, int]:
         """The peer's max_message_size and max_buffered, from bytes that `unpack` took."""
-        return int.from_bytes(raw[4:10], "big"), int.from_bytes(raw[10:16], "big")
+        return int.from_bytes(raw[4:9], "big"), int.from_bytes(raw[9:14], "big")
+
+    @staticmethod
+    def features(raw: bytes) -> int:
+        return int.from_bytes(raw[14:16], "big")
 
     def pack(self, payload: bytes) -> bytes:
         return self._pack(self._OK, payload)
@@ -144,18 +148,19 @@ class FerruleHeader(Header):
         return rejected(peer, payload)
 
     def _pack(self, status: int, payload: bytes) -> bytes:
-        fields = bytes([self.VERSION << 4 | status, len(payload)])
-        return self.MAGIC + fields + self._limits + payload
+        fields = bytes([VERSION << 4 | status, len(payload)])
+        return self.MAGIC + fields + self._limits + FEATURES.to_bytes(2, "big") + payload
 
     def _unpack(self, raw: bytes, peer: object) -> tuple[int, bytes]:
-        if len(raw) < self.SIZE or not raw.startswith(self.MAGIC):
+        ours = raw.startswith(self.MAGIC)
+        if ours and len(raw) > 2 and raw[2] >> 4 != VERSION:
+            raise VersionMismatch(
+                f"{peer} speaks wire version {raw[2] >> 4} and this side version {VERSION}; "
+                f"{VERSION_REMEDY}"
+            )
+        if len(raw) < self.SIZE or not ours:
             raise ProtocolError(
                 f"{peer} does not speak ferrule's protocol; ferrule.compat talks to other programs"
-            )
-        if raw[2] >> 4 != self.VERSION:
-            raise ProtocolError(
-                f"{peer} speaks version {raw[2] >> 4} of ferrule's RDMA protocol and this side "
-                f"version {self.VERSION}; install the same release on both"
             )
         return raw[2] & 15, payload_of(raw, self.SIZE, raw[3], peer)
 

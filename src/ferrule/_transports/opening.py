@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 from ferrule._base.address import Address
 from ferrule._base.operation import Operation
 from ferrule._base.options import Options
+from ferrule._protocol.handshake import FEATURES
 from ferrule._protocol.link import Link
 from ferrule._runtime.reactor import Reactor
 
@@ -23,11 +24,13 @@ class Opened:
         peer_max_message_size: int,
         peer_max_buffered: int,
         passed_over: dict[str, str],
+        peer_features: int = 0,
     ) -> None:
         self.link, self.local_address, self.peer_address = link, local_address, peer_address
         self.private_data, self.passed_over = private_data, passed_over
         self.peer_max_message_size = peer_max_message_size
         self.peer_max_buffered = peer_max_buffered
+        self.features = FEATURES & peer_features  # those that both sides have
 
 
 class Meeting(NamedTuple):

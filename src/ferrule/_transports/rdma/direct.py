@@ -59,4 +59,5 @@ def _opened(endpoint: Endpoint, link: Link) -> Opened:
         max_message_size,
         max_buffered,
         passed_over={},
+        peer_features=FerruleHeader.features(endpoint.raw_private_data),
     )

@@ -21,10 +21,12 @@ from ferrule._base.errors import (
 )
 from ferrule._base.options import check_private_data
 from ferrule._protocol.fabric_address import FabricAddress, fabric_address
+from ferrule._protocol.handshake import VersionMismatch
 from ferrule._protocol.rdma_headers import Header
 from ferrule._protocol.rdmacm import Call, Cause, Event, Machine, PortSpace, State
 from ferrule._runtime.reactor import Closable, ClosableT, Reactor, log
 from ferrule._runtime.tasks import Task, outcome
+from ferrule._runtime.throttle import ThrottledWarning
 from ferrule._transports.rdma import cm, sockaddr
 from ferrule._transports.rdma.manager import Manager
 from ferrule._transports.rdma.verbs import Device, QueuePair
@@ -140,6 +142,7 @@ class Passive(Holder):
     def listen(self, backlog: int) -> None:
         """Set `on_request` before this turn of the service thread ends."""
         self._begin(Call.LISTEN)
+        self._version_warning = ThrottledWarning()
         try:
             self.id.listen(min(backlog, 65535))
         except OSError as error:
@@ -157,7 +160,8 @@ class Passive(Holder):
             if self.error:
                 raise fresh_copy(self.error)
         except (OSError, ValueError) as error:
-            log.info("%s: rejected: %s", request.peer_address, error)
+            note = self._version_warning.log if isinstance(error, VersionMismatch) else log.info
+            note("%s: rejected: %s", request.peer_address, error)
             request.reject()
         else:
             self.on_request(request)
