@@ -6,6 +6,10 @@ import pytest
 
 ALLOWED_SKIP = "needs XRC hardware"
 
+# A developer's own settings would change the defaults under test.
+for variable in "FERRULE_SECRET", "FERRULE_TRANSPORTS":
+    os.environ.pop(variable, None)
+
 
 def forbid_skip(report):
     skipped = report.skipped and ALLOWED_SKIP not in str(report.longrepr)

@@ -12,7 +12,7 @@ QUICKLY = ["--duration", "0.01"]
 
 
 def environment(**variables):
-    return {key: value for key, value in os.environ.items() if key != "FERRULE_SECRET"} | variables
+    return os.environ | variables
 
 
 def run(*words, **variables):

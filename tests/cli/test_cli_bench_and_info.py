@@ -138,3 +138,9 @@ def test_info_describes_an_adapter(monkeypatch, capsys):
         "      addresses: fe80::1\n"
         "    abilities: xrc, max_read_depth 16\n"
     ) in capsys.readouterr().out
+
+
+def test_bench_measures_the_transports_that_the_environment_names():
+    report = command.report("bench", "--sizes", 8, *command.QUICKLY, FERRULE_TRANSPORTS="tcp")
+    assert [row["transport"] for row in report["results"]] == ["tcp"]
+    assert "FERRULE_TRANSPORTS" in command.failure(2, "bench", FERRULE_TRANSPORTS="udp")

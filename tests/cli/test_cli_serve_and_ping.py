@@ -90,6 +90,17 @@ def test_the_secret_comes_from_the_environment_or_a_file(tmp_path):
         assert command.report("ping", server.address, FERRULE_SECRET="open sesame")["count"]
         for wrong in ({}, {"FERRULE_SECRET": "guess"}):
             assert "same secret" in command.failure(4, "ping", server.address, **wrong)
+        assert "turned away: the client has no secret" in server.stderr.readline()
+
+
+def test_serve_takes_its_secret_and_transports_from_the_environment():
+    with command.serving(FERRULE_SECRET="open sesame", FERRULE_TRANSPORTS="tcp") as server:
+        report = command.report("ping", server.address, FERRULE_SECRET="open sesame")
+        assert report["transport"] == "tcp"
+        assert "same secret" in command.failure(4, "ping", server.address)
+        assert "FERRULE_SECRET is empty" in command.failure(
+            2, "ping", server.address, FERRULE_SECRET=""
+        )
 
 
 def test_nobody_listening_is_status_3():

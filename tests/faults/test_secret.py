@@ -7,6 +7,7 @@ import pytest
 
 import ferrule
 from ferrule._protocol.handshake import Kind, Refusal, decode_note, encode_note
+from ferrule._runtime import throttle
 from tests.faults import kit
 from tests.faults.by_hand import Greeter, dial, read_until_hang_up
 from tests.faults.kit import LOOPBACK, PATIENCE, background, error_of
@@ -45,6 +46,22 @@ def test_wrong_or_missing_secret_never_reaches_the_application(front, listener, 
     with pytest.raises(ferrule.AuthenticationError, match=str(listener.address)) as caught:
         front.connect(listener.address, secret=secret, timeout=5)
     assert "horse" not in caplog.text + str(caught.value)
+
+
+def test_wrong_secrets_leave_one_warning_in_each_interval(front, listener, caplog, monkeypatch):
+    def warnings_after(count):
+        for _ in range(count):
+            with pytest.raises(ferrule.AuthenticationError):
+                front.connect(listener.address, secret="wrong")
+        front.listen(LOOPBACK).close()  # the server logs just after it has answered
+        return [each.message for each in caplog.records if each.levelno == logging.WARNING]
+
+    monkeypatch.setattr(throttle, "WARNING_INTERVAL", 3600)
+    [warning] = warnings_after(20)
+    assert warning.startswith(f"{listener.address.host}:")
+    assert warning.endswith("the secrets differ")
+    monkeypatch.setattr(throttle, "WARNING_INTERVAL", 0)
+    assert warnings_after(1)[1].endswith("(19 more since the last warning)")
 
 
 def test_client_with_a_secret_refuses_a_server_without(front):

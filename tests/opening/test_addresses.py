@@ -62,6 +62,13 @@ def test_malformed_address_names_the_part_at_fault(given, fault):
         (TypeError, {"max_buffered": 1.5}),
         (ValueError, {"max_message_size": 0}),
         (ValueError, {"secret": b""}),
+        (TypeError, {"secret": True}),
+        (TypeError, {"secret": 0}),
+        (TypeError, {"peer_timeout": None}),
+        (ValueError, {"silence_timeout": 0}),
+        (ValueError, {"silence_timeout": float("inf")}),
+        (TypeError, {"silence_timeout": "5"}),
+        (TypeError, {"dualstack_ipv6": None}),
         (ValueError, {"timeout": -1}),
     ],
 )

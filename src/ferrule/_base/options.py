@@ -2,8 +2,9 @@
 
 import math
 import operator
+import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias, TypedDict
+from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 from ferrule._base.address import Address
 from ferrule._base.errors import MessageTooLarge
@@ -16,16 +17,20 @@ MAX_PRIVATE_DATA = 4096
 CONNECT_TIMEOUT = 30.0
 CLOSE_TIMEOUT = 10.0
 BACKLOG = 1024
+SECRET_VARIABLE = "FERRULE_SECRET"
+TRANSPORTS_VARIABLE = "FERRULE_TRANSPORTS"
 
 
 class OptionArguments(TypedDict, total=False):
     transports: Sequence[str] | None
-    secret: bytes | str | None
+    secret: bytes | str | Literal[False] | None
     peer_timeout: float
+    silence_timeout: float | None
     handshake_timeout: float
     max_message_size: int
     max_buffered: int
     spin: float
+    dualstack_ipv6: bool
 
 
 class Options(NamedTuple):
@@ -36,6 +41,8 @@ class Options(NamedTuple):
     max_message_size: int = 8 << 30
     max_buffered: int = 64 << 20
     spin: float = 50e-6
+    silence_timeout: float | None = None
+    dualstack_ipv6: bool = True
 
     @property
     def takes_software_rdma(self) -> bool:
@@ -46,27 +53,47 @@ class Options(NamedTuple):
         return "<Options>"  # keeps the secret out of tracebacks and logs
 
 
-_DEFAULTS = {name: Options((name,) if name else TRANSPORTS) for name in (None, *TRANSPORTS)}
-
-
 def parse_options(address: Address, given: OptionArguments) -> Options:
-    if not given:
-        return _DEFAULTS[address.scheme]
+    """The environment is read here, once for a listener, a node or a connection."""
     values: dict[str, Any] = {}
     for name, value in given.items():
         if name not in _CHECKS:
             raise TypeError(f"unknown option {name!r}; the options are {', '.join(_CHECKS)}")
-        values[name] = _CHECKS[name](name, value)
-    if address.scheme is not None:
-        if address.scheme not in values.get("transports", TRANSPORTS):
-            raise ValueError(f"{address} demands {address.scheme}, which transports leaves out")
-        values["transports"] = (address.scheme,)
-    if address.scheme == "rdma" and values.get("secret"):
+        if value is not None or name not in _NONE_MEANS_DEFAULT:
+            values[name] = _CHECKS[name](name, value)
+    if "secret" not in values:
+        values["secret"] = _secret_from_environment()
+    if "transports" not in values and address.scheme is None:
+        values["transports"] = _transports_from_environment()
+    return options_for(address, Options(**values))
+
+
+def options_for(address: Address, options: Options) -> Options:
+    """Narrows them to what the address's scheme demands."""
+    if address.scheme is None:
+        return options
+    if address.scheme not in options.transports:
+        raise ValueError(f"{address} demands {address.scheme}, which transports leaves out")
+    if address.scheme == "rdma" and options.secret:
         raise ValueError(
-            "rdma:// has no room for proving a secret; "
-            'use host:port with transports=["rdma"], which meets over TCP'
+            'rdma:// has no room for proving a secret; use host:port with transports=["rdma"], '
+            f"or do without one: pass secret=False or unset {SECRET_VARIABLE}"
         )
-    return Options(**values)
+    if address.scheme == "rdma" and not options.dualstack_ipv6:
+        raise ValueError("rdma:// cannot turn dualstack_ipv6 off; name the address to listen on")
+    return options._replace(transports=(address.scheme,))
+
+
+def _secret_from_environment() -> bytes | None:
+    secret = os.environ.get(SECRET_VARIABLE)
+    if secret == "":  # what a script exports when it fails to read the real one
+        raise ValueError(f"{SECRET_VARIABLE} is empty; unset it to do without a secret")
+    return None if secret is None else os.fsencode(secret)
+
+
+def _transports_from_environment() -> tuple[str, ...]:
+    names = os.environ.get(TRANSPORTS_VARIABLE, "").replace(",", " ").split()
+    return _check_transports(TRANSPORTS_VARIABLE, names) if names else TRANSPORTS
 
 
 def check_private_data(data: Buffer, limit: int) -> bytes:
@@ -96,8 +123,6 @@ def check_seconds(name: str, value: Any, *, zero: bool = False) -> float:
 
 
 def _check_transports(name: str, value: Any) -> tuple[str, ...]:
-    if value is None:
-        return TRANSPORTS
     if isinstance(value, str | bytes):
         raise TypeError(f"{name} must be a list of names, such as [{value!r}]")
     names = tuple(dict.fromkeys(value))
@@ -107,21 +132,30 @@ def _check_transports(name: str, value: Any) -> tuple[str, ...]:
 
 
 def _check_secret(name: str, value: Any) -> bytes | None:
-    if value is None:
+    if value is False:
         return None
     if not isinstance(value, str | bytes | bytearray | memoryview):
         raise TypeError(f"{name} must be bytes or a string, not {type(value).__name__}")
     if not value:
-        raise ValueError(f"{name} is empty; pass None to do without one")
+        raise ValueError(f"{name} is empty; pass False to do without one")
     return value.encode() if isinstance(value, str) else bytes(value)
 
 
+def _check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {type(value).__name__}")
+    return value
+
+
+_NONE_MEANS_DEFAULT = ("transports", "secret", "silence_timeout")
 _CHECKS: dict[str, Any] = {
     "transports": _check_transports,
     "secret": _check_secret,
     "peer_timeout": check_seconds,
+    "silence_timeout": check_seconds,
     "handshake_timeout": check_seconds,
     "max_message_size": check_count,
     "max_buffered": lambda name, value: check_count(name, value, 0),
     "spin": lambda name, value: check_seconds(name, value, zero=True),
+    "dualstack_ipv6": _check_flag,
 }

@@ -35,6 +35,7 @@ def main(words: Sequence[str] | None = None) -> int:
 
 def _run(words: Sequence[str]) -> None:
     given = arguments.parse(words)
-    if given.verbose:
-        logging.basicConfig(level=logging.DEBUG, format="%(asctime)s %(name)s: %(message)s")
+    if given.verbose or given.command == "serve":
+        level = logging.DEBUG if given.verbose else logging.WARNING
+        logging.basicConfig(level=level, format="%(asctime)s %(name)s: %(message)s")
     _COMMANDS[given.command](given)

@@ -2,14 +2,13 @@
 
 import argparse
 import math
-import os
 import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import ferrule
 from ferrule._cli.failures import Exit, Failure, step
-from ferrule._cli.service import MAX_SIZE, SECRET_VARIABLE, TRANSPORTS
+from ferrule._cli.service import MAX_SIZE, SECRET_VARIABLE, TRANSPORTS, TRANSPORTS_VARIABLE
 
 _SIZES = "8,64,512,4K,32K,256K,2M,16M,64M"
 _EPILOG = """\
@@ -77,14 +76,14 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 
 
 def read_secret(given: argparse.Namespace) -> bytes | None:
+    """None leaves it to the library, which reads the environment."""
     if given.secret_file is None:
-        source, secret = SECRET_VARIABLE, os.environb.get(SECRET_VARIABLE.encode())
-    else:
-        source = given.secret_file
-        with step(f"reading the secret from {source}", Exit.USAGE), open(source, "rb") as file:
-            secret = file.read(1 << 16).rstrip(b"\r\n")
-    if secret == b"":
-        raise Failure(f"reading the secret from {source}", "it is empty", Exit.USAGE)
+        return None
+    name = f"reading the secret from {given.secret_file}"
+    with step(name, Exit.USAGE), open(given.secret_file, "rb") as file:
+        secret = file.read(1 << 16).rstrip(b"\r\n")
+    if not secret:
+        raise Failure(name, "it is empty", Exit.USAGE)
     return secret
 
 
@@ -102,7 +101,7 @@ def _add_connection_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         choices=TRANSPORTS,
         dest="transports",
-        help="allow only this one; may be repeated",
+        help=f"allow only this one; may be repeated (default: ${TRANSPORTS_VARIABLE}, or all)",
     )
     parser.add_argument(
         "--secret-file",

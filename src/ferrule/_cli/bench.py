@@ -2,22 +2,32 @@
 
 import argparse
 import contextlib
+import os
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
 from ferrule._cli.arguments import read_secret
 from ferrule._cli.failures import Exit, Failure, step
 from ferrule._cli.local import local_server
 from ferrule._cli.output import Progress, Report, bandwidth_text, show, size_text, table, time_text
-from ferrule._cli.service import ECHO, SINK, TRANSPORTS, Payloads, Server, round_trips, stream
+from ferrule._cli.service import (
+    ECHO,
+    SINK,
+    TRANSPORTS,
+    TRANSPORTS_VARIABLE,
+    Payloads,
+    Server,
+    round_trips,
+    stream,
+)
 
 
 def run(given: argparse.Namespace) -> None:
     scheme, marked, _ = (given.address or "").strip().lower().partition("://")
     demanded = given.transports or ([scheme] if marked and scheme in TRANSPORTS else [])
-    transports = list(dict.fromkeys(demanded or TRANSPORTS))
+    transports = list(dict.fromkeys(demanded or _default_transports()))
     report: Report = {"peer": given.address, "results": [], "missing": {}, "slow_paths": {}}
     secret, payloads = read_secret(given), Payloads(max(given.sizes))
     with Progress(len(transports) * len(given.sizes)) as progress:
@@ -34,6 +44,14 @@ def run(given: argparse.Namespace) -> None:
     if not report["results"]:
         raise Failure("connecting", "; ".join(report["missing"].values()), Exit.UNAVAILABLE)
     show(report, given.json, _describe)
+
+
+def _default_transports() -> Sequence[str]:
+    names = os.environ.get(TRANSPORTS_VARIABLE, "").replace(",", " ").split()
+    if not set(names) <= set(TRANSPORTS):
+        reason = f"it must list some of shm, rdma and tcp, not {names!r}"
+        raise Failure(f"reading {TRANSPORTS_VARIABLE}", reason, Exit.USAGE)
+    return names or TRANSPORTS
 
 
 def _server(

@@ -64,11 +64,11 @@ def _rdma_host() -> str:
     """An address of this host that has an RDMA device: only to such a one can RDMA bind."""
     for host in _ipv4_addresses():
         if not host.startswith("127."):
-            with contextlib.suppress(OSError), ferrule.listen(f"rdma://{host}:0"):
+            with contextlib.suppress(OSError), ferrule.listen(f"rdma://{host}:0", secret=False):
                 return host
     # Loopback binds if there is any device at all, and InfiniBand can connect through it.
     try:
-        with ferrule.listen(f"rdma://{_LOOPBACK}:0"):
+        with ferrule.listen(f"rdma://{_LOOPBACK}:0", secret=False):
             return _LOOPBACK
     except OSError as error:
         reason = reason_of(error).removeprefix("RDMA is not available: ")

@@ -18,6 +18,7 @@ from ferrule._cli.failures import Exit, Failure, step
 
 TRANSPORTS = ("shm", "rdma", "tcp")
 SECRET_VARIABLE = "FERRULE_SECRET"
+TRANSPORTS_VARIABLE = "FERRULE_TRANSPORTS"
 MAX_SIZE = 64 << 20
 WELCOME = b"ferrule serve 1"
 ECHO = b""  # so that any program can try it

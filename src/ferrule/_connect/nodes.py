@@ -9,7 +9,7 @@ from typing import Any
 
 from ferrule._base.address import Address, AddressLike, parse_address, parse_destination
 from ferrule._base.errors import Closed, ProtocolError, blamed
-from ferrule._base.options import OptionArguments, Options, check_count, parse_options
+from ferrule._base.options import OptionArguments, Options, check_count, options_for, parse_options
 from ferrule._connect import opening
 from ferrule._progress.channel import Channel
 from ferrule._protocol import nodes
@@ -82,8 +82,7 @@ class Peering:
 
     def connect(self, address: AddressLike) -> Task[Member]:
         target = parse_destination(address)
-        given: Any = self._options._asdict()
-        options = parse_options(target, given)
+        options = options_for(target, self._options)
         task = Task(self.reactor, f"connecting to {target}", undo=self._give_back)
         task.launch(self._connect, task, target, options)
         return task
