@@ -1,5 +1,6 @@
 """What importing ferrule costs, and which of its parts may import which."""
 
+import graphlib
 import json
 import re
 import subprocess
@@ -85,3 +86,31 @@ def test_transports_never_import_each_other():
 def test_the_command_needs_only_the_public_interface_except_to_describe_devices():
     used = {(a[1], b[0]) for a, b in imports() if a[0] == "_cli" and b[0] not in ("", "_cli")}
     assert used == {("info", "_base"), ("info", "_transports")}
+
+
+def test_the_protocol_folder_holds_no_foreign_rules():
+    names = [path.name for path in (PACKAGE / "_protocol").glob("*.p[xy]*")]
+    assert "handshake.py" in names
+    assert not [name for name in names if re.search("ucx|xrc|sidr|rdmacm|fabric", name)]
+    classes = re.findall(r"^class (\w+)", (PACKAGE / "_protocol/rdma_headers.py").read_text(), re.M)
+    assert [name for name in classes if name.endswith("Header")] == ["Header", "FerruleHeader"]
+
+
+@pytest.mark.parametrize("folder", ["compat", "sidr"])
+def test_nothing_imports_a_foreign_protocol(folder):
+    assert {a[0] for a, b in imports() if b[0] == folder} == {folder}
+
+
+def test_dask_needs_only_the_public_interface():
+    assert {b[0] for a, b in imports() if a == ("dask",)} == {"aio"}
+
+
+@pytest.mark.parametrize("folder", ["_connect", "compat", "sidr"])
+def test_no_modules_import_each_other_in_a_circle(folder):
+    """An import within a function, or only for type checking, counts too."""
+    pairs = [(a, b) for a, b in imports() if a[0] == folder]
+    graph = {importer: set() for importer, _ in pairs}
+    for importer, imported in pairs:
+        graph[importer] |= {imported, imported[:-1]} & graph.keys()
+    assert any(graph.values())
+    graphlib.TopologicalSorter(graph).prepare()  # raises CycleError, which names the circle

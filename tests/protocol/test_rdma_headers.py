@@ -5,14 +5,10 @@ import random
 import pytest
 
 from ferrule._base.errors import PeerLost, ProtocolError, Rejected
-from ferrule._protocol.fabric_address import fabric_address
-from ferrule._protocol.rdma_headers import (
-    CONNECTION_ROOM,
-    Busy,
-    FerruleHeader,
-    LibfabricHeader,
-    UcxHeader,
-)
+from ferrule._protocol.rdma_headers import CONNECTION_ROOM, Busy, FerruleHeader
+from ferrule._transports.rdma.fabric_address import fabric_address
+from ferrule._transports.rdma.ucx_header import UcxHeader
+from ferrule.compat.libfabric._header import LibfabricHeader
 
 FERRULE = FerruleHeader(8 << 30, 0)
 HEADERS = [LibfabricHeader(), UcxHeader(), FERRULE]

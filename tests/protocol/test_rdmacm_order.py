@@ -6,7 +6,7 @@ import itertools
 
 import pytest
 
-from ferrule._protocol.rdmacm import Call, Cause, Event, Machine, PortSpace, State
+from ferrule._transports.rdma.rdmacm import Call, Cause, Event, Machine, PortSpace, State
 
 ROUTED = [Call.RESOLVE, Event.ADDR_RESOLVED, Event.ROUTE_RESOLVED]
 CONNECTING = [*ROUTED, Call.CONNECT]

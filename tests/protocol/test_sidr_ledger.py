@@ -6,8 +6,8 @@ import random
 import pytest
 
 from ferrule._base.errors import PeerLost, ProtocolError, Rejected
-from ferrule._protocol import sidr
-from ferrule._protocol.sidr import Ledger, Message, Receipt, RequestHeader, Retries, Stream
+from ferrule.sidr import _protocol as sidr
+from ferrule.sidr._protocol import Ledger, Message, Receipt, RequestHeader, Retries, Stream
 
 MESSAGE = Message(31, b"hi", b"streamid", 0x01020304, 0x01020300, 61)
 

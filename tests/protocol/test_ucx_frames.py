@@ -6,8 +6,8 @@ import random
 import pytest
 
 from ferrule._base.errors import ProtocolError
-from ferrule._protocol import ucx_frames as frames
-from ferrule._protocol.ucx_frames import Sockaddr
+from ferrule.compat.ucx import _frames as frames
+from ferrule.compat.ucx._frames import Sockaddr
 
 LOOPBACK = "127.0.0.1"
 CAPTURES = {

@@ -2,9 +2,9 @@
 
 import pytest
 
-from ferrule._protocol import ucx_matching
-from ferrule._protocol.ucx_frames import Magic, Message, Sockaddr
-from ferrule._protocol.ucx_matching import Endpoint, Matcher, State, Wire
+from ferrule.compat.ucx import _matching as ucx_matching
+from ferrule.compat.ucx._frames import Magic, Message, Sockaddr
+from ferrule.compat.ucx._matching import Endpoint, Matcher, State, Wire
 from tests.protocol.interleavings import explore
 
 HANG_UP = "hang up"

@@ -5,8 +5,17 @@ import itertools
 import pytest
 
 from ferrule._base.errors import ProtocolError, Rejected
-from ferrule._protocol import xrc
-from ferrule._protocol.xrc import Action, Answer, Answers, Event, Fields, Machine, State, XrcHeader
+from ferrule.compat.libfabric._xrc import protocol as xrc
+from ferrule.compat.libfabric._xrc.protocol import (
+    Action,
+    Answer,
+    Answers,
+    Event,
+    Fields,
+    Machine,
+    State,
+    XrcHeader,
+)
 
 ASKED = Fields(False, 0x1234, 0x0A0B0C, 0x010203, 0xF1F2F3F4)
 REPORTS = (Action.REPORT_SUCCESS, Action.REPORT_FAILURE)

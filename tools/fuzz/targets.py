@@ -6,8 +6,13 @@ import numpy as np
 
 from ferrule import AuthenticationError, ProtocolError
 from ferrule._api import arrays
-from ferrule._protocol import handshake, nodes, rdma_headers, sidr, ucx_frames, xrc
+from ferrule._protocol import handshake, nodes, rdma_headers
 from ferrule._protocol.handshake import Codec, Hello, Kind
+from ferrule._transports.rdma.ucx_header import UcxHeader
+from ferrule.compat.libfabric._header import LibfabricHeader
+from ferrule.compat.libfabric._xrc import protocol as xrc
+from ferrule.compat.ucx import _frames as ucx_frames
+from ferrule.sidr import _protocol as sidr
 from tools.fuzz import sessions
 
 
@@ -66,8 +71,8 @@ def array_seeds():
 
 FIELDS = xrc.Fields(False, 1, 0, 5, 9)
 HEADERS = [
-    rdma_headers.LibfabricHeader(),
-    rdma_headers.UcxHeader(),
+    LibfabricHeader(),
+    UcxHeader(),
     rdma_headers.FerruleHeader(1 << 30, 1 << 20),
     sidr.RequestHeader(),
     sidr.MessageHeader(),

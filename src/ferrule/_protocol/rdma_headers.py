@@ -1,4 +1,4 @@
-"""What each protocol puts before the private data of the RDMA connection manager.
+"""What ferrule puts before the private data of the RDMA connection manager.
 
 InfiniBand and RoCE pad private data with zeros, so only a header can give its true length.
 """
@@ -20,11 +20,13 @@ class Room(NamedTuple):
 
 # InfiniBand's. iWARP carries more, but a program that relied on that would not run elsewhere.
 CONNECTION_ROOM = Room(56, 196, 148)
-SIDR_ROOM = Room(180, 136, 136)
 
 
 class Header:
-    """No header at all, as in a plain librdmacm program: the receiver sees the padding too."""
+    """No header at all, as in a plain librdmacm program: the receiver sees the padding too.
+
+    Each protocol that has one derives from this.
+    """
 
     room = CONNECTION_ROOM  # for the payload
 
@@ -48,48 +50,6 @@ class Header:
         try:
             return rejected(peer, self.unpack(raw, peer))
         except ProtocolError as error:
-            return error
-
-
-class LibfabricHeader(Header):
-    """One byte of length."""
-
-    room = Room(55, 55, 55)
-
-    def pack(self, payload: bytes) -> bytes:
-        return bytes([len(payload)]) + payload
-
-    def unpack(self, raw: bytes, peer: object) -> bytes:
-        return payload_of(raw, 1, raw[0], peer) if raw else b""
-
-
-class UcxHeader(Header):
-    """One byte of length, and one of UCX's status codes."""
-
-    room = Room(54, 54, 54)
-    _REJECTED = -23 & 0xFF
-
-    def pack(self, payload: bytes) -> bytes:
-        return bytes([len(payload), 0]) + payload
-
-    def pack_reject(self, payload: bytes) -> bytes:
-        return bytes([len(payload), self._REJECTED]) + payload
-
-    def unpack(self, raw: bytes, peer: object) -> bytes:
-        if len(raw) < 2:
-            raise ProtocolError(f"{peer} sent no UCX header; is it a UCX program?")
-        payload = payload_of(raw, 2, raw[0], peer)
-        if raw[1] == self._REJECTED:
-            raise rejected(peer, payload)
-        if raw[1]:
-            status = int.from_bytes(raw[1:2], "big", signed=True)
-            raise PeerLost(f"{peer} gave up the connection with the UCX status {status}")
-        return payload
-
-    def refusal(self, raw: bytes, peer: object) -> OSError:
-        try:
-            return rejected(peer, self.unpack(raw, peer) if raw else b"")  # none before UCX 1.10
-        except OSError as error:
             return error
 
 
@@ -142,7 +102,7 @@ class FerruleHeader(Header):
         try:
             status, payload = self._unpack(raw, peer)
         except ProtocolError as error:
-            return error
+            return ProtocolError(*error.args)  # applications see only the public class
         if status == self._BUSY:
             return Busy(errno.ECONNREFUSED, f"the backlog of {peer} is full")
         return rejected(peer, payload)

@@ -11,8 +11,8 @@ from ferrule._api.blocking import Listener, Operation
 from ferrule._base.address import AddressLike
 from ferrule._base.options import BACKLOG, CLOSE_TIMEOUT, Buffer
 from ferrule._progress.waiting import check_timeout, finish, perform
-from ferrule._protocol.sidr import MAX_PAYLOAD, RequestHeader
 from ferrule.sidr import _messenger, _requests
+from ferrule.sidr._protocol import MAX_PAYLOAD, RequestHeader
 
 __all__ = ["MAX_PAYLOAD", "MAX_REPLY", "MAX_REQUEST", "Client", "Messenger", "listen"]
 

@@ -7,11 +7,11 @@ from ferrule._base.errors import Error, MessageTooLarge
 from ferrule._base.operation import Operation, finished
 from ferrule._base.options import Buffer, check_count, check_seconds
 from ferrule._progress.channel import must_not_wait
-from ferrule._protocol.sidr import MAX_PAYLOAD, MessageHeader, Retries
 from ferrule._runtime.handlers import Handler, check_id
 from ferrule._runtime.reactor import get_reactor
 from ferrule._runtime.tasks import Job, Task
 from ferrule._transports import rdma
+from ferrule.sidr._protocol import MAX_PAYLOAD, MessageHeader, Retries
 from ferrule.sidr._quota import Errand
 
 if TYPE_CHECKING:

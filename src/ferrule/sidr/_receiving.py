@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ferrule._base.errors import ProtocolError
-from ferrule._protocol.sidr import Ledger, Message, Receipt
 from ferrule._runtime.handlers import Handlers
 from ferrule._runtime.reactor import Reactor, log
 from ferrule._transports.rdma import sidr
 from ferrule._transports.rdma.endpoints import Endpoint
+from ferrule.sidr._protocol import Ledger, Message, Receipt
 
 if TYPE_CHECKING:
     import asyncio

@@ -15,11 +15,11 @@ from ferrule._base.errors import Closed
 from ferrule._base.operation import Operation, finished
 from ferrule._base.options import Buffer, check_count, check_private_data
 from ferrule._progress.channel import must_not_wait
-from ferrule._protocol.sidr import RequestHeader
 from ferrule._runtime.listening import Door
 from ferrule._runtime.reactor import get_reactor
 from ferrule._runtime.tasks import Job, Task, submit
 from ferrule._transports import rdma
+from ferrule.sidr._protocol import RequestHeader
 from ferrule.sidr._quota import Errand, Quota
 
 QUOTA = 64
@@ -28,9 +28,9 @@ QUOTA = 64
 def start_listen(address: AddressLike, backlog: int) -> Task[Door[None]]:
     async def listen() -> Door[None]:
         rdma.require()
-        from ferrule._transports.rdma import sidr
+        from ferrule.sidr import _exchange
 
-        return await sidr.open_door(reactor, local, size)
+        return await _exchange.open_door(reactor, local, size)
 
     local, size = for_rdma(parse_address(address)), check_count("backlog", backlog)
     reactor = get_reactor()
@@ -65,12 +65,13 @@ class ClientBase:
         if not self._has_device:
             rdma.require()
         from ferrule._transports.rdma import sidr
+        from ferrule.sidr import _exchange
 
         if not self._has_device:
             sidr.require()
             self._has_device = True
         set_step = functools.partial(setattr, errand, "step")
-        return await sidr.request(errand.reactor, address, self._source, data, set_step)
+        return await _exchange.request(errand.reactor, address, self._source, data, set_step)
 
     def _start_flush(self) -> Task[None]:
         return self._quota.flush("waiting for earlier requests to end")

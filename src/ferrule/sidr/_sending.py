@@ -6,13 +6,13 @@ from collections import OrderedDict
 
 from ferrule._base.address import Address
 from ferrule._base.errors import PeerLost, Rejected
-from ferrule._protocol.rdmacm import Cause, PortSpace, State
-from ferrule._protocol.sidr import MAX_STREAMS, Message, MessageHeader, Receipt, Retries, Stream
 from ferrule._runtime.reactor import Reactor, log
 from ferrule._runtime.tasks import outcome, sleep
 from ferrule._transports.rdma import sidr
 from ferrule._transports.rdma.endpoints import Endpoint
+from ferrule._transports.rdma.rdmacm import Cause, PortSpace, State
 from ferrule.sidr._pacing import Countdown, Pacer
+from ferrule.sidr._protocol import MAX_STREAMS, Message, MessageHeader, Receipt, Retries, Stream
 
 _RESOLUTIONS = 3  # each is itself several tries, and takes seconds to fail
 

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 from ferrule._base.errors import Closed
 from ferrule._base.operation import Operation
-from ferrule._protocol.sidr import Retries
 from ferrule._runtime.reactor import Timer, log
 from ferrule._runtime.tasks import Job, Task, outcome, when_finished
 from ferrule._transports.rdma.endpoints import Passive
+from ferrule.sidr._protocol import Retries
 from ferrule.sidr._quota import Quota
 from ferrule.sidr._receiving import Receiver
 from ferrule.sidr._sending import Sender

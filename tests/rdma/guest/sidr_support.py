@@ -6,11 +6,12 @@ import queue
 import pytest
 
 from ferrule._base.address import Address
-from ferrule._protocol.rdma_headers import SIDR_ROOM, Header
-from ferrule._protocol.rdmacm import PortSpace
+from ferrule._protocol.rdma_headers import Header
 from ferrule._runtime.reactor import get_reactor
 from ferrule._transports.rdma import cm, sidr, starting
 from ferrule._transports.rdma.manager import Manager
+from ferrule._transports.rdma.rdmacm import PortSpace
+from ferrule.sidr._protocol import SIDR_ROOM
 from tests.rdma.guest.support import PATIENCE, A, B, call, eventually, netem, run, shell
 
 

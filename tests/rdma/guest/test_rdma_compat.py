@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ferrule
-from ferrule._protocol import rdmacm
-from ferrule._protocol.rdmacm import Event, State
+from ferrule._transports.rdma import rdmacm
 from ferrule._transports.rdma.endpoints import Endpoint
+from ferrule._transports.rdma.rdmacm import Event, State
 from ferrule.compat import libfabric, ucx, verbs
 from ferrule.compat.libfabric import aio as libfabric_aio
 from ferrule.compat.verbs import aio as verbs_aio

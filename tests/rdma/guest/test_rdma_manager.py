@@ -18,12 +18,15 @@ from ferrule._base.errors import (
     Rejected,
     TransportUnavailable,
 )
-from ferrule._protocol.rdma_headers import SIDR_ROOM, Header, LibfabricHeader, UcxHeader
-from ferrule._protocol.rdmacm import Cause, PortSpace, State
+from ferrule._protocol.rdma_headers import Header
 from ferrule._runtime.reactor import get_reactor
 from ferrule._transports.rdma import cm, sockaddr, starting, verbs
 from ferrule._transports.rdma.endpoints import Endpoint, Passive
 from ferrule._transports.rdma.manager import Manager
+from ferrule._transports.rdma.rdmacm import Cause, PortSpace, State
+from ferrule._transports.rdma.ucx_header import UcxHeader
+from ferrule.compat.libfabric._header import LibfabricHeader
+from ferrule.sidr._protocol import SIDR_ROOM
 from tests.rdma.guest.support import PLAIN, A, B, call, eventually, result, run, start
 
 PARAMETERS = cm.Parameters(1, 1, retry_count=7, rnr_retry_count=7)

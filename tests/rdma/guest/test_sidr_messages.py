@@ -13,8 +13,8 @@ import pytest
 
 import ferrule
 from ferrule import sidr
-from ferrule._protocol.sidr import Message, Receipt
 from ferrule.sidr import _pacing, _receiving, _station, aio
+from ferrule.sidr._protocol import Message, Receipt
 from tests.rdma.guest import sidr_support
 from tests.rdma.guest.sidr_support import ask_bare, losing, open_ids, packets_dropped
 from tests.rdma.guest.support import (

@@ -9,10 +9,10 @@ import pytest
 
 import ferrule
 from ferrule import sidr
-from ferrule._protocol.rdmacm import Event
 from ferrule._transports.rdma import endpoints
 from ferrule._transports.rdma import sidr as transport
-from ferrule.sidr import aio
+from ferrule._transports.rdma.rdmacm import Event
+from ferrule.sidr import _exchange, aio
 from tests.rdma.guest import sidr_support
 from tests.rdma.guest.sidr_support import ask_bare, open_ids
 from tests.rdma.guest.support import PATIENCE, PLAIN, A, B, call, eventually, kernel_resources
@@ -196,10 +196,10 @@ def test_a_thousand_requests_keep_to_their_quota_start_in_order_and_all_end(list
                 request.accept(request.private_data)
 
     real_create, real_destroy = endpoints.Manager.create_id, endpoints.Manager.destroy_id
-    real_request = transport.request
+    real_request = _exchange.request
     monkeypatch.setattr(endpoints.Manager, "create_id", create_id)
     monkeypatch.setattr(endpoints.Manager, "destroy_id", destroy_id)
-    monkeypatch.setattr(transport, "request", request)
+    monkeypatch.setattr(_exchange, "request", request)
     with ThreadPoolExecutor() as pool, listener, sidr.Client(quota=8, source=B) as client:
         server = pool.submit(serve)
         operations = [

@@ -11,13 +11,13 @@ import pytest
 import ferrule
 from ferrule._base.operation import Operation
 from ferrule._progress.waiting import finish
-from ferrule._protocol.rdmacm import PortSpace
-from ferrule._protocol.xrc import Fields
 from ferrule._runtime.tasks import outcome
 from ferrule._transports.rdma import endpoints, verbs, xrc
+from ferrule._transports.rdma.rdmacm import PortSpace
 from ferrule.compat import libfabric
 from ferrule.compat.libfabric import aio
 from ferrule.compat.libfabric._xrc import negotiation, sharing
+from ferrule.compat.libfabric._xrc.protocol import Fields
 from tests.rdma import xrc_checks
 from tests.rdma.guest import sidr_support
 from tests.rdma.guest import xrc_stand_ins as stand_ins

@@ -1,6 +1,6 @@
 """The ids of the connection manager: passive ones that listen, and the ends of connections.
 
-They follow the table in _protocol/rdmacm.py, with any header and in either port space. Everything
+They follow the table in rdmacm.py, with any header and in either port space. Everything
 here is for the service thread, and the coroutines run in jobs.
 """
 
@@ -20,15 +20,15 @@ from ferrule._base.errors import (
     nobody_listening,
 )
 from ferrule._base.options import check_private_data
-from ferrule._protocol.fabric_address import FabricAddress, fabric_address
 from ferrule._protocol.handshake import VersionMismatch
 from ferrule._protocol.rdma_headers import Header
-from ferrule._protocol.rdmacm import Call, Cause, Event, Machine, PortSpace, State
 from ferrule._runtime.reactor import Closable, ClosableT, Reactor, log
 from ferrule._runtime.tasks import Task, outcome
 from ferrule._runtime.throttle import ThrottledWarning
 from ferrule._transports.rdma import cm, sockaddr
+from ferrule._transports.rdma.fabric_address import FabricAddress, fabric_address
 from ferrule._transports.rdma.manager import Manager
+from ferrule._transports.rdma.rdmacm import Call, Cause, Event, Machine, PortSpace, State
 from ferrule._transports.rdma.verbs import Device, QueuePair
 
 # The kernel misses an ARP reply that comes very soon, until the timeout. So the first are short.

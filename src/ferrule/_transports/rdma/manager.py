@@ -8,9 +8,9 @@ import weakref
 from typing import Protocol
 
 from ferrule._base.errors import TransportUnavailable
-from ferrule._protocol.rdmacm import Cause, Event, PortSpace
 from ferrule._runtime.reactor import READABLE, Reactor, Timer, log
 from ferrule._transports.rdma import cm, sysfs
+from ferrule._transports.rdma.rdmacm import Cause, Event, PortSpace
 from ferrule._transports.rdma.verbs import Device
 
 DEVICE_CHECK_INTERVAL = 2.0

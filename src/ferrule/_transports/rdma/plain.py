@@ -20,12 +20,12 @@ from ferrule._base.errors import (
 )
 from ferrule._base.operation import Operation
 from ferrule._base.options import Buffer
-from ferrule._protocol.rdmacm import Cause
 from ferrule._runtime.queues import Queue
 from ferrule._runtime.reactor import READABLE, Timer, log
 from ferrule._runtime.tasks import Task
 from ferrule._transports.rdma import sysfs, verbs
 from ferrule._transports.rdma.endpoints import Endpoint
+from ferrule._transports.rdma.rdmacm import Cause
 from ferrule._transports.rdma.receives import Receives
 
 SEND_DEPTH = 16

@@ -8,12 +8,12 @@ from typing import TypeVar
 from ferrule._base.address import Address
 from ferrule._base.errors import TransportUnavailable
 from ferrule._protocol.rdma_headers import Busy, Header
-from ferrule._protocol.rdmacm import PortSpace
 from ferrule._runtime import sockets
 from ferrule._runtime.reactor import ClosableT, Reactor
 from ferrule._runtime.tasks import sleep
 from ferrule._transports.rdma import sockaddr
 from ferrule._transports.rdma.endpoints import Endpoint, Passive
+from ferrule._transports.rdma.rdmacm import PortSpace
 
 T = TypeVar("T")
 

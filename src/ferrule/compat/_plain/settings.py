@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypedDict
 
 from ferrule._base.options import Options, check_seconds
-from ferrule._protocol.rdma_headers import Header, LibfabricHeader
-from ferrule._protocol.xrc import XrcHeader
+from ferrule._protocol.rdma_headers import Header
 
 
 class CommonOptions(TypedDict, total=False):
@@ -15,10 +14,6 @@ class CommonOptions(TypedDict, total=False):
     shared_receive_queue: bool
     max_buffered: int
     handshake_timeout: float
-
-
-class LibfabricOptions(CommonOptions, total=False):
-    xrc: bool
 
 
 class VerbsOptions(CommonOptions, total=False):
@@ -61,14 +56,7 @@ _RANGES = {
 
 
 def for_verbs(given: VerbsOptions) -> Settings:
-    return _parse(Header(), given, VerbsOptions.__annotations__)
-
-
-def for_libfabric(given: LibfabricOptions) -> Settings:
-    settings = _parse(LibfabricHeader(), given, LibfabricOptions.__annotations__)
-    if settings.xrc and settings.shared_receive_queue:
-        raise ValueError("an XRC connection has its own receives; leave out shared_receive_queue")
-    return settings._replace(header=XrcHeader()) if settings.xrc else settings
+    return parse(Header(), given, VerbsOptions.__annotations__)
 
 
 def check_range(name: str, value: Any, least: int, most: int) -> int:
@@ -79,7 +67,7 @@ def check_range(name: str, value: Any, least: int, most: int) -> int:
     return operator.index(value)
 
 
-def _parse(header: Header, given: Mapping[str, Any], known: Mapping[str, object]) -> Settings:
+def parse(header: Header, given: Mapping[str, Any], known: Mapping[str, object]) -> Settings:
     values: dict[str, Any] = {}
     for name, value in given.items():
         if name not in known:

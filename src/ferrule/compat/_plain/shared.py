@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, cast
 from ferrule._base.address import Address
 from ferrule._base.errors import BufferTooSmall
 from ferrule._base.options import Buffer
-from ferrule._protocol.fabric_address import FabricAddress
 from ferrule._runtime.tasks import Task, submit
+from ferrule._transports.rdma.fabric_address import FabricAddress
 from ferrule.compat._plain.settings import check_range
 
 if TYPE_CHECKING:

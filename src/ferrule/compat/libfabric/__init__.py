@@ -6,9 +6,10 @@ from typing import Unpack
 from ferrule._base.address import AddressLike
 from ferrule._base.options import BACKLOG, CONNECT_TIMEOUT, Buffer
 from ferrule._progress.waiting import perform
-from ferrule._protocol.rdma_headers import LibfabricHeader
-from ferrule.compat._plain import blocking, opening, settings
+from ferrule.compat._plain import blocking, opening
 from ferrule.compat._plain.blocking import Listener, Request
+from ferrule.compat.libfabric._header import LibfabricHeader
+from ferrule.compat.libfabric._settings import LibfabricOptions, for_libfabric
 from ferrule.compat.libfabric._xrc.numbers import XrcFacts
 
 __all__ = ["MAX_PRIVATE_DATA", "Connection", "Listener", "Request", "connect", "listen"]
@@ -25,10 +26,10 @@ def listen(
     *,
     backlog: int = BACKLOG,
     timeout: float | None = None,
-    **options: Unpack[settings.LibfabricOptions],
+    **options: Unpack[LibfabricOptions],
 ) -> Listener[Connection]:
     """Listens at `host:port` for `fi_connect`. With `xrc=True`, see docs/xrc.md."""
-    arguments = address, backlog, settings.for_libfabric(options)
+    arguments = address, backlog, for_libfabric(options)
     wrap = functools.partial(Listener, wrap=Connection)
     return perform[opening.start_listen, arguments, timeout, wrap]
 
@@ -39,12 +40,12 @@ def connect(
     private_data: Buffer = b"",
     source: AddressLike | None = None,
     timeout: float | None = CONNECT_TIMEOUT,
-    **options: Unpack[settings.LibfabricOptions],
+    **options: Unpack[LibfabricOptions],
 ) -> Connection:
     """Returns a connection once the server has accepted.
 
     Raises `Rejected` if it says no, a plain ConnectionRefusedError if nobody is listening, and
     `TransportUnavailable` if no RDMA device reaches it.
     """
-    arguments = address, private_data, source, settings.for_libfabric(options)
+    arguments = address, private_data, source, for_libfabric(options)
     return perform[opening.start_connect, arguments, timeout, Connection]

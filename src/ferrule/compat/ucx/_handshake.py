@@ -9,11 +9,12 @@ from ferrule._base.address import (
 )
 from ferrule._base.operation import Operation, finished
 from ferrule._base.options import Buffer, Options, check_count, check_private_data, check_seconds
-from ferrule._protocol.fabric_address import FabricAddress
 from ferrule._runtime.listening import Caller, Door
 from ferrule._runtime.reactor import get_reactor
 from ferrule._runtime.tasks import Job, Task
-from ferrule.compat.ucx._session import Session, SessionCaller, manager_for
+from ferrule._transports.rdma.fabric_address import FabricAddress
+from ferrule.compat.ucx._managers import manager_for
+from ferrule.compat.ucx._session import Session, SessionCaller
 
 DEFAULTS = Options()
 

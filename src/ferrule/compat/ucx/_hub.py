@@ -11,13 +11,13 @@ from ferrule._base.address import Address, AddressLike, parse_address
 from ferrule._base.errors import Closed, Error, ProtocolError, fresh_copy
 from ferrule._base.operation import Operation
 from ferrule._base.options import BACKLOG, Buffer, Options
-from ferrule._protocol import ucx_frames as frames
-from ferrule._protocol.ucx_frames import Sockaddr
-from ferrule._protocol.ucx_matching import Endpoint, Matcher, State, Wire
 from ferrule._runtime import sockets
 from ferrule._runtime.handlers import Handlers
 from ferrule._runtime.reactor import Reactor, Timer, get_reactor, log
 from ferrule._runtime.tasks import Job, Task, outcome, submit, when_finished
+from ferrule.compat.ucx import _frames as frames
+from ferrule.compat.ucx._frames import Sockaddr
+from ferrule.compat.ucx._matching import Endpoint, Matcher, State, Wire
 from ferrule.compat.ucx._sender import STREAM_BACKLOG, Sender
 from ferrule.compat.ucx._stream import Stream
 

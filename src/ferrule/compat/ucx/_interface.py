@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from ferrule._base.address import Address, AddressLike
 from ferrule._base.options import CLOSE_TIMEOUT
 from ferrule._progress import waiting
-from ferrule._protocol import ucx_frames as frames
 from ferrule._runtime.handlers import Handler
 from ferrule._runtime.tasks import Task
+from ferrule.compat.ucx import _frames as frames
 from ferrule.compat.ucx._handshake import parse_timeouts
 from ferrule.compat.ucx._hub import Hub, open_hub
 from ferrule.compat.ucx._sender import Sender

@@ -2,10 +2,10 @@
 
 from ferrule._base.address import Address
 from ferrule._base.options import Options
-from ferrule._protocol.rdma_headers import UcxHeader
 from ferrule._runtime.listening import Door
 from ferrule._runtime.reactor import Reactor
 from ferrule._transports import rdma
+from ferrule._transports.rdma.ucx_header import UcxHeader
 from ferrule.compat.ucx._session import Session
 
 MAX_PRIVATE_DATA = UcxHeader.room.connect

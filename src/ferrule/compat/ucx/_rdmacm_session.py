@@ -2,13 +2,13 @@
 
 from ferrule._base.address import Address
 from ferrule._base.options import Options
-from ferrule._protocol.rdma_headers import UcxHeader
-from ferrule._protocol.rdmacm import Cause
 from ferrule._runtime.listening import Door
 from ferrule._runtime.reactor import Reactor
 from ferrule._transports.rdma import cm, starting, verbs
 from ferrule._transports.rdma.doors import RdmaCaller, RdmaDoor
 from ferrule._transports.rdma.endpoints import Endpoint
+from ferrule._transports.rdma.rdmacm import Cause
+from ferrule._transports.rdma.ucx_header import UcxHeader
 from ferrule.compat.ucx._session import Session, SessionCaller
 
 

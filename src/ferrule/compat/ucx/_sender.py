@@ -2,19 +2,16 @@
 
 import enum
 from collections import deque
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Protocol, TypeAlias
 
 from ferrule._base.errors import Closed, Error, MessageTooLarge, ProtocolError, fresh_copy
 from ferrule._base.options import Buffer
-from ferrule._protocol import ucx_frames as frames
-from ferrule._protocol.ucx_matching import Endpoint
-from ferrule._runtime.handlers import check_id
-from ferrule._runtime.reactor import Timer, log
+from ferrule._runtime.handlers import Handlers, check_id
+from ferrule._runtime.reactor import Reactor, Timer, log
 from ferrule._runtime.tasks import Task
+from ferrule.compat.ucx import _frames as frames
+from ferrule.compat.ucx._matching import Endpoint, Matcher, Wire
 from ferrule.compat.ucx._stream import Stream
-
-if TYPE_CHECKING:
-    from ferrule.compat.ucx._hub import Hub
 
 QUEUED_SENDS = 128  # a send waits once this many are ahead of it
 STREAM_BACKLOG = 1 << 20
@@ -30,10 +27,25 @@ class _Step(enum.Enum):
 _Entry: TypeAlias = tuple[bytes | _Step, Task[None] | None]
 
 
+class SenderHub(Protocol):
+    """What a sender needs of its interface."""
+
+    reactor: Reactor
+    handlers: Handlers
+    matcher: Matcher
+    senders: set["Sender"]
+
+    def stream_of(self, sender: "Sender") -> Stream: ...
+
+    def regulate(self, wire: Wire | None) -> None: ...
+
+    def pair(self, sender: "Sender", device: Buffer, endpoint: Buffer, /) -> Task[None]: ...
+
+
 class Sender(Endpoint):
     """Methods that return a task are for any thread. The rest are for the service thread."""
 
-    def __init__(self, hub: "Hub") -> None:
+    def __init__(self, hub: SenderHub) -> None:
         super().__init__()
         self.hub = hub
         self.error: OSError | None = None  # what any further call raises

@@ -1,23 +1,14 @@
-"""What UCX's two connection managers share, and what each has to provide.
-
-A manager is a module that fits `Manager`: `_sockcm` for tcp:// and `_rdmacm` for rdma://. It is
-imported when its scheme is first used. Everything in it runs on the service thread.
-"""
+"""A connection and a request, as both of UCX's connection managers have them."""
 
 import abc
-import importlib
-from typing import Protocol
 
 from ferrule._base.address import Address
 from ferrule._base.errors import Closed, Error, fresh_copy
 from ferrule._base.operation import Operation
-from ferrule._base.options import Options
-from ferrule._protocol.fabric_address import FabricAddress
-from ferrule._runtime.listening import Caller, Door
+from ferrule._runtime.listening import Caller
 from ferrule._runtime.reactor import Reactor, log
 from ferrule._runtime.tasks import Job, Task, outcome, submit, when_finished
-
-_MANAGERS = {"tcp": "ferrule.compat.ucx._sockcm", "rdma": "ferrule.compat.ucx._rdmacm"}
+from ferrule._transports.rdma.fabric_address import FabricAddress
 
 
 class Session(abc.ABC):
@@ -131,32 +122,3 @@ class SessionCaller(Caller[Session]):
 
     device: tuple[str, int] | None = None
     peer_fabric_address: FabricAddress | None = None
-
-
-class Manager(Protocol):
-    MAX_PRIVATE_DATA: int  # checked before `dial` is called
-
-    async def open_door(
-        self, reactor: Reactor, address: Address, options: Options, backlog: int
-    ) -> Door[Session]:
-        """In a job. The door announces `SessionCaller`s, and its address keeps the scheme."""
-
-    async def dial(
-        self,
-        reactor: Reactor,
-        address: Address,
-        options: Options,
-        private_data: bytes,
-        source: Address | None,
-    ) -> Session:
-        """In a job: a session that the server has accepted and we have not yet confirmed."""
-
-
-def manager_for(address: Address) -> Manager:
-    if address.scheme not in _MANAGERS:
-        raise ValueError(
-            f"address {str(address)!r} must start with tcp:// or rdma://, "
-            "which chooses between UCX's connection managers"
-        )
-    manager: Manager = importlib.import_module(_MANAGERS[address.scheme])
-    return manager

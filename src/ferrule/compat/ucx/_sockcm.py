@@ -10,17 +10,17 @@ from typing import Any
 from ferrule._base.address import Address
 from ferrule._base.errors import PeerLost, ProtocolError, Rejected, printable
 from ferrule._base.options import Options
-from ferrule._protocol.ucx_frames import (
-    SOCKCM_HEADER,
-    SOCKCM_MAX_DATA,
-    SOCKCM_REJECTED,
-    pack_sockcm,
-)
 from ferrule._runtime import sockets
 from ferrule._runtime.listening import Door
 from ferrule._runtime.reactor import READABLE, Reactor, log
 from ferrule._runtime.tasks import Job, outcome, readable, when_finished
 from ferrule._transports.tcp import keep_alive
+from ferrule.compat.ucx._frames import (
+    SOCKCM_HEADER,
+    SOCKCM_MAX_DATA,
+    SOCKCM_REJECTED,
+    pack_sockcm,
+)
 from ferrule.compat.ucx._session import Session, SessionCaller
 
 MAX_PRIVATE_DATA = SOCKCM_MAX_DATA

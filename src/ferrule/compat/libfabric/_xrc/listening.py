@@ -9,8 +9,6 @@ from collections.abc import Callable
 
 from ferrule._base.address import Address
 from ferrule._base.errors import ProtocolError
-from ferrule._protocol.rdmacm import PortSpace
-from ferrule._protocol.xrc import Answers, Fields, State, XrcHeader
 from ferrule._runtime.listening import Door
 from ferrule._runtime.reactor import Reactor, log
 from ferrule._runtime.tasks import outcome
@@ -18,9 +16,11 @@ from ferrule._transports.rdma import cm, sidr, starting, sysfs, verbs, xrc
 from ferrule._transports.rdma.doors import RdmaCaller, RdmaDoor
 from ferrule._transports.rdma.endpoints import Endpoint, Passive
 from ferrule._transports.rdma.plain import PlainConnection
+from ferrule._transports.rdma.rdmacm import PortSpace
 from ferrule.compat._plain.settings import Settings
 from ferrule.compat.libfabric._xrc import sharing
 from ferrule.compat.libfabric._xrc.negotiation import Negotiation, fields_of, remember
+from ferrule.compat.libfabric._xrc.protocol import Answers, Fields, State, XrcHeader
 
 
 class Gate:

@@ -1,4 +1,4 @@
-"""Sets up one XRC connection, on either side, by the table in _protocol/xrc.py.
+"""Sets up one XRC connection, on either side, by the table in protocol.py.
 
 Each side dials one half, over which it will send, and accepts the other. A half is a connection
 request if it needs a new pair of queue pairs, and a service-id request if it shares one.
@@ -11,8 +11,18 @@ from typing import Any
 
 from ferrule._base.address import Address
 from ferrule._base.errors import Closed, PeerLost, ProtocolError
-from ferrule._protocol.rdmacm import PortSpace
-from ferrule._protocol.xrc import (
+from ferrule._runtime.reactor import ClosableT, Reactor, Timer, log
+from ferrule._runtime.tasks import Job, Task, when_finished
+from ferrule._transports.rdma import cm, sockaddr, xrc
+from ferrule._transports.rdma.endpoints import Endpoint, Holder
+from ferrule._transports.rdma.plain import PlainConnection
+from ferrule._transports.rdma.rdmacm import PortSpace
+from ferrule._transports.rdma.receives import Receives
+from ferrule.compat._plain import handshake
+from ferrule.compat._plain.settings import Settings
+from ferrule.compat.libfabric._xrc import sharing
+from ferrule.compat.libfabric._xrc.connection import XrcConnection
+from ferrule.compat.libfabric._xrc.protocol import (
     Action,
     Answer,
     Answers,
@@ -23,16 +33,6 @@ from ferrule._protocol.xrc import (
     State,
     XrcHeader,
 )
-from ferrule._runtime.reactor import ClosableT, Reactor, Timer, log
-from ferrule._runtime.tasks import Job, Task, when_finished
-from ferrule._transports.rdma import cm, sockaddr, xrc
-from ferrule._transports.rdma.endpoints import Endpoint, Holder
-from ferrule._transports.rdma.plain import PlainConnection
-from ferrule._transports.rdma.receives import Receives
-from ferrule.compat._plain import handshake
-from ferrule.compat._plain.settings import Settings
-from ferrule.compat.libfabric._xrc import sharing
-from ferrule.compat.libfabric._xrc.connection import XrcConnection
 from ferrule.compat.libfabric._xrc.sharing import SharedPair, SharedPairs
 
 

@@ -6,7 +6,8 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from ferrule._base.errors import PeerLost, ProtocolError
-from ferrule._protocol.rdma_headers import LibfabricHeader, Room
+from ferrule._protocol.rdma_headers import Room
+from ferrule.compat.libfabric._header import LibfabricHeader
 
 VERSION = 2
 _FIELDS = struct.Struct(">BBHIII")

@@ -7,8 +7,10 @@ import struct
 from typing import NamedTuple
 
 from ferrule._base.errors import PeerLost, ProtocolError
-from ferrule._protocol.rdma_headers import SIDR_ROOM, Busy, Header, Room, UcxHeader, payload_of
+from ferrule._protocol.rdma_headers import Busy, Header, Room, payload_of
+from ferrule._transports.rdma.ucx_header import UcxHeader
 
+SIDR_ROOM = Room(180, 136, 136)
 # As the length in UCX's header its first byte is too large, so neither passes for the other.
 MAGIC = b"\xfe\x01"
 _MESSAGE = struct.Struct(">2sBB8sIHH")

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from ferrule._base.errors import Closed, PeerLost, ProtocolError
 from ferrule._protocol.simultaneous import Verdict, judge
-from ferrule._protocol.ucx_frames import (
+from ferrule.compat.ucx._frames import (
     Flush,
     Flushed,
     Frame,

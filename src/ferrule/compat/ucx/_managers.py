@@ -1,0 +1,41 @@
+"""What each of UCX's connection managers provides, and which one an address chooses."""
+
+from typing import Protocol
+
+from ferrule._base.address import Address
+from ferrule._base.options import Options
+from ferrule._runtime.listening import Door
+from ferrule._runtime.reactor import Reactor
+from ferrule.compat.ucx import _rdmacm, _sockcm
+from ferrule.compat.ucx._session import Session
+
+
+class Manager(Protocol):
+    MAX_PRIVATE_DATA: int  # checked before `dial` is called
+
+    async def open_door(
+        self, reactor: Reactor, address: Address, options: Options, backlog: int
+    ) -> Door[Session]:
+        """In a job. The door announces `SessionCaller`s, and its address keeps the scheme."""
+
+    async def dial(
+        self,
+        reactor: Reactor,
+        address: Address,
+        options: Options,
+        private_data: bytes,
+        source: Address | None,
+    ) -> Session:
+        """In a job: a session that the server has accepted and we have not yet confirmed."""
+
+
+_MANAGERS: dict[str | None, Manager] = {"tcp": _sockcm, "rdma": _rdmacm}
+
+
+def manager_for(address: Address) -> Manager:
+    if address.scheme not in _MANAGERS:
+        raise ValueError(
+            f"address {str(address)!r} must start with tcp:// or rdma://, "
+            "which chooses between UCX's connection managers"
+        )
+    return _MANAGERS[address.scheme]

@@ -1,0 +1,45 @@
+"""Both ends of a one-shot request, in jobs. Importing this loads rdma-core."""
+
+import contextlib
+from collections.abc import Callable
+
+from ferrule._base.address import Address
+from ferrule._runtime.listening import Door
+from ferrule._runtime.reactor import Reactor
+from ferrule._transports.rdma import sidr, starting
+from ferrule._transports.rdma.doors import RdmaDoor
+from ferrule._transports.rdma.endpoints import Endpoint
+from ferrule._transports.rdma.rdmacm import PortSpace
+from ferrule.sidr._protocol import RequestHeader
+
+
+async def open_door(reactor: Reactor, address: Address, backlog: int) -> Door[None]:
+    async def accept(request: Endpoint, data: bytes) -> None:
+        await request.accept(data, sidr.NO_QUEUE_PAIR)
+        request.close()
+
+    passive = await sidr.listen(reactor, address, RequestHeader())
+    return RdmaDoor(passive, backlog, accept, lambda _: None)
+
+
+async def request(
+    reactor: Reactor,
+    address: Address,
+    source: Address | None,
+    data: bytes,
+    set_step: Callable[[str], None],
+) -> bytes:
+    async def ask_once(endpoint: Endpoint) -> bytes:
+        with contextlib.closing(endpoint):
+            return await sidr.ask(endpoint, data)
+
+    return await starting.dial(
+        reactor,
+        address,
+        source,
+        RequestHeader(),
+        ask_once,
+        set_step,
+        port_space=PortSpace.UDP,
+        scheme=None,
+    )
