@@ -33,7 +33,7 @@ __all__ = ["Backend"]
 
 _PREFIX = "ferrule://"
 _CONFIG = "distributed.comm.ferrule"
-_GREETING = b"dask 1"
+_PRIVATE_DATA = b"dask 1"
 _COUNT_MARK = b"\xc1"  # a first frame is msgpack, which never begins with this
 _COUNT_SIZE = 4
 
@@ -172,7 +172,7 @@ class _Connector(Connector):
         options = _options(address, connection_args)
         try:
             connection = await aio.connect(
-                parse_host_port(address), private_data=_GREETING, timeout=None, **options
+                parse_host_port(address), private_data=_PRIVATE_DATA, timeout=None, **options
             )
         except (aio.AuthenticationError, aio.TransportUnavailable) as error:
             raise FatalCommClosedError(str(error)) from error  # which Dask does not retry
@@ -236,10 +236,10 @@ class _Listener(BaseListener):
     async def _accept_all(self, listener: aio.Listener[aio.Connection]) -> None:
         try:
             async for request in listener:
-                if request.private_data == _GREETING:
+                if request.private_data == _PRIVATE_DATA:
                     _spawn(self._serve(request))
                 else:
-                    request.reject(b"this port speaks " + _GREETING)
+                    request.reject(b"this port speaks " + _PRIVATE_DATA)
         finally:
             listener.close()
 

@@ -1,7 +1,7 @@
 """Every test here runs against a second process, on each transport and through each front.
 
 On the host the transports are tcp and shm. In the RDMA guest, which is slow, they are `rdma://`
-with blocking calls, and RDMA after meeting over TCP with asyncio.
+with blocking calls, and RDMA after a handshake over TCP with asyncio.
 """
 
 import os

@@ -113,7 +113,7 @@ def test_unanswered_connect_times_out_and_the_listener_carries_on(serve, dial, r
     server.result()
 
 
-def test_timed_out_accept_loses_no_caller(serve, dial, remote):
+def test_timed_out_accept_loses_no_client(serve, dial, remote):
     address = serve()
 
     @remote.start
@@ -156,7 +156,7 @@ def test_busy_port_keeps_its_errno_and_is_free_again_after_a_close(route, front,
 
 
 @pytest.mark.parametrize("take", ["accept", "next_request"])
-def test_polling_finds_a_caller_that_is_waiting(serve, dial, remote, take):
+def test_polling_finds_a_client_that_is_waiting(serve, dial, remote, take):
     address = serve()
 
     @remote.start

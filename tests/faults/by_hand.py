@@ -36,7 +36,7 @@ def read_until_hang_up(sock):
     return data
 
 
-class Greeter:
+class RawHandshake:
     def __init__(self, sock, *, is_server=False):
         self.sock, self.codec, self.said = sock, Codec(is_server=is_server), b""
 
@@ -57,7 +57,7 @@ class Greeter:
             self.codec.unread += data
         return record
 
-    def greet(self, transport, secret=None):
+    def begin(self, transport, secret=None):
         """As a client, up to the server's invitation or answer."""
         self.hello(transport, has_secret=secret is not None)
         self.hear()
@@ -76,19 +76,19 @@ class Greeter:
 
 
 class RawClient:
-    """Greets honestly, and then writes whatever it is given."""
+    """Does an honest handshake, and then writes whatever it is given."""
 
     def __init__(self, address, transport):
         self._open = contextlib.ExitStack()
-        greeter = Greeter(self._open.enter_context(dial(address)))
-        greeter.greet(transport)
-        self.sock, self.memory, self._slots = greeter.sock, None, 0
+        handshake = RawHandshake(self._open.enter_context(dial(address)))
+        handshake.begin(transport)
+        self.sock, self.memory, self._slots = handshake.sock, None, 0
         if transport == "shm":
-            self.sock, [descriptor] = greeter.visit(greeter.hear()[1])
+            self.sock, [descriptor] = handshake.visit(handshake.hear()[1])
             self._open.enter_context(self.sock)
             self.memory = self._open.enter_context(mmap.mmap(descriptor, 2 * SIDE))
             os.close(descriptor)
-            greeter.say(Kind.JOINED, encode_note(2))
+            handshake.say(Kind.JOINED, encode_note(2))
 
     def write(self, data):
         """Over shared memory, 256 slots in all."""

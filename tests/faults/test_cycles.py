@@ -9,7 +9,7 @@ import pytest
 import ferrule
 from ferrule import aio
 from tests.faults import kit
-from tests.faults.by_hand import Greeter, dial, frame
+from tests.faults.by_hand import RawHandshake, dial, frame
 from tests.faults.kit import PATIENCE, MiB, error_of
 
 CYCLES = 10_000
@@ -91,7 +91,7 @@ async def wrong_secret(listener):
 
 async def break_the_protocol(listener):
     with contextlib.ExitStack() as stack:
-        liars = [Greeter(stack.enter_context(dial(listener.address))) for _ in range(AT_ONCE)]
+        liars = [RawHandshake(stack.enter_context(dial(listener.address))) for _ in range(AT_ONCE)]
         for liar in liars:
             liar.hello("tcp")
         servers = [listener.accept(timeout=PATIENCE) for _ in liars]

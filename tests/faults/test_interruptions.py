@@ -54,7 +54,7 @@ def test_buffer_of_a_get_or_put_is_let_go_at_ctrl_c(transport, peer):
     assert peer.call(interrupt_many) > 0
 
 
-def test_ctrl_c_in_accept_loses_no_caller(transport, peer, lasting_peer):
+def test_ctrl_c_in_accept_loses_no_client(transport, peer, lasting_peer):
     count = 300
 
     def call_many(my, address):
@@ -77,7 +77,7 @@ def test_ctrl_c_in_accept_loses_no_caller(transport, peer, lasting_peer):
     assert peer.result() > 0
 
 
-def test_cancelled_accept_hands_its_caller_to_one_that_is_waiting(transport):
+def test_cancelled_accept_hands_its_client_to_one_that_is_waiting(transport):
     async def run():
         async with await aio.listen(f"{transport}://{kit.LOOPBACK}") as listener:
             first, second = (asyncio.ensure_future(listener.accept()) for _ in range(2))
@@ -239,14 +239,14 @@ def test_connect_that_is_given_up_before_the_service_thread_sees_it_never_dials(
             ferrule.listen(kit.LOOPBACK).close()  # which is queued after the cancellation
         return type(my.error), [str(warning.message) for warning in warned]
 
-    with socket.create_server(("127.0.0.1", 0)) as door:
-        door.setblocking(False)
-        assert peer.call(give_up, door.getsockname()) == (TimeoutError, [])
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        listening.setblocking(False)
+        assert peer.call(give_up, listening.getsockname()) == (TimeoutError, [])
         with pytest.raises(BlockingIOError):
-            door.accept()
+            listening.accept()
 
 
-def test_ctrl_c_at_any_step_of_starting_to_connect_leaves_no_caller_behind(peer):
+def test_ctrl_c_at_any_step_of_starting_to_connect_leaves_no_client_behind(peer):
     def interrupt_step(my, address, step):
         """Returns whether starting had that many steps. The traceback is kept, as in a notebook."""
         events, started = itertools.count(), []
@@ -271,12 +271,14 @@ def test_ctrl_c_at_any_step_of_starting_to_connect_leaves_no_caller_behind(peer)
         my.kept = []
 
     peer.call(prepare)
-    with socket.create_server(("127.0.0.1", 0), backlog=256) as door:
-        steps = next(n for n in range(256) if not peer.call(interrupt_step, door.getsockname(), n))
-        door.setblocking(False)
+    with socket.create_server(("127.0.0.1", 0), backlog=256) as listening:
+        steps = next(
+            n for n in range(256) if not peer.call(interrupt_step, listening.getsockname(), n)
+        )
+        listening.setblocking(False)
         with contextlib.suppress(BlockingIOError):
             for _ in range(256):
-                with door.accept()[0] as caller:
+                with listening.accept()[0] as caller:
                     caller.settimeout(10)
                     while caller.recv(4096):
                         pass

@@ -106,15 +106,15 @@ def test_peer_killed_while_it_closes_is_never_taken_for_a_clean_close(front, tra
 
 
 def die_before_saying(my, name):
-    from ferrule._connect.handshake import Dialogue
+    from ferrule._connect.handshake import Handshake
 
-    def say(self, kind, *body, say=Dialogue.say):
+    def say(self, kind, *body, say=Handshake.say):
         if kind.name == name:
             self.flush()
             os.kill(os.getpid(), signal.SIGKILL)
         say(self, kind, *body)
 
-    Dialogue.say = say
+    Handshake.say = say
 
 
 SERVER_STEPS = [("tcp", "HELLO"), ("tcp", "PROOF"), ("tcp", "ACCEPT")]
@@ -126,7 +126,7 @@ def test_server_killed_at_any_step_of_opening(front, transport, record, peer):
     peer.call(die_before_saying, record)
     address = peer.call(kit.listen_in, transport, {"secret": "word"})
     peer.start(kit.accept_in)
-    with pytest.raises(ferrule.PeerLost, match="during the greeting"):
+    with pytest.raises(ferrule.PeerLost, match="during the handshake"):
         front.connect(address, transports=[transport], secret="word", timeout=PATIENCE)
 
 

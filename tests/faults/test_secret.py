@@ -9,7 +9,7 @@ import ferrule
 from ferrule._protocol.handshake import Kind, Refusal, decode_note, encode_note
 from ferrule._runtime import throttle
 from tests.faults import kit
-from tests.faults.by_hand import Greeter, dial, read_until_hang_up
+from tests.faults.by_hand import RawHandshake, dial, read_until_hang_up
 from tests.faults.kit import LOOPBACK, PATIENCE, background, error_of
 
 SECRET = b"correct horse"
@@ -25,8 +25,8 @@ def listener(front):
             assert server.private_data == b"right"
 
 
-def refusal_heard(greeter):
-    kind, body = greeter.hear()
+def refusal_heard(handshake):
+    kind, body = handshake.hear()
     return kind is Kind.REFUSE and decode_note(body)[0] == Refusal.SECRET
 
 
@@ -71,14 +71,14 @@ def test_client_with_a_secret_refuses_a_server_without(front):
         assert type(error_of(listener.next_request, timeout=0.05)) is TimeoutError
 
 
-def test_replayed_greeting_is_refused(listener):
+def test_replayed_handshake_is_refused(listener):
     with dial(listener.address) as sock:
-        recorded = Greeter(sock)
-        recorded.greet("tcp", SECRET)
+        recorded = RawHandshake(sock)
+        recorded.begin("tcp", SECRET)
         listener.next_request(timeout=PATIENCE).reject()
     with dial(listener.address) as sock:
         sock.sendall(recorded.said)
-        replay = Greeter(sock)
+        replay = RawHandshake(sock)
         assert replay.hear()[0] is Kind.HELLO
         assert refusal_heard(replay)
 
@@ -86,45 +86,45 @@ def test_replayed_greeting_is_refused(listener):
 @pytest.mark.parametrize("kind", [Kind.PROOF, Kind.JOINED])
 def test_client_that_skips_its_proof_is_refused_and_shown_none(listener, kind):
     with dial(listener.address) as sock:
-        greeter = Greeter(sock)
-        greeter.hello("tcp", has_secret=True)
-        greeter.hear()
-        greeter.say(kind)
-        assert refusal_heard(greeter)
+        handshake = RawHandshake(sock)
+        handshake.hello("tcp", has_secret=True)
+        handshake.hear()
+        handshake.say(kind)
+        assert refusal_heard(handshake)
         assert read_until_hang_up(sock) == b""
 
 
 def false_server(front, answer, **options):
     """Returns what a client's `connect` raises when `answer` is the server."""
-    with socket.create_server(("127.0.0.1", 0)) as door:
-        dialing = background(front.connect, door.getsockname(), secret=SECRET, **options)
-        with door.accept()[0] as sock:
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        dialing = background(front.connect, listening.getsockname(), secret=SECRET, **options)
+        with listening.accept()[0] as sock:
             sock.settimeout(PATIENCE)
-            greeter = Greeter(sock, is_server=True)
-            greeter.hear()
-            answer(greeter)
+            handshake = RawHandshake(sock, is_server=True)
+            handshake.hear()
+            answer(handshake)
             return dialing.exception(PATIENCE)
 
 
-def reflect_the_proof(greeter):
-    greeter.hello(has_secret=True)
-    greeter.say(*greeter.hear())
+def reflect_the_proof(handshake):
+    handshake.hello(has_secret=True)
+    handshake.say(*handshake.hear())
 
 
-def accept_without_proof(greeter):
-    greeter.hello(has_secret=True)
-    greeter.say(Kind.ACCEPT, encode_note(1))
+def accept_without_proof(handshake):
+    handshake.hello(has_secret=True)
+    handshake.say(Kind.ACCEPT, encode_note(1))
 
 
-def deny_having_a_secret(greeter):
-    greeter.hello()
-    greeter.say(Kind.ACCEPT, encode_note(1))
+def deny_having_a_secret(handshake):
+    handshake.hello()
+    handshake.say(Kind.ACCEPT, encode_note(1))
 
 
-def prove_another_secret(greeter):
-    greeter.hello(has_secret=True)
-    greeter.codec.agree(b"wrong")
-    greeter.say(Kind.PROOF)
+def prove_another_secret(handshake):
+    handshake.hello(has_secret=True)
+    handshake.codec.agree(b"wrong")
+    handshake.say(Kind.PROOF)
 
 
 @pytest.mark.parametrize(
@@ -137,19 +137,19 @@ def test_client_refuses_a_server_that_does_not_know_the_secret(front, answer):
 def test_client_refuses_a_replayed_server(front):
     recorded = []
 
-    def honest(greeter):
-        greeter.hello(has_secret=True)
-        greeter.codec.agree(SECRET)
-        greeter.say(Kind.PROOF)
-        greeter.say(Kind.ACCEPT, encode_note(1))
-        recorded.append(greeter.said)
+    def honest(handshake):
+        handshake.hello(has_secret=True)
+        handshake.codec.agree(SECRET)
+        handshake.say(Kind.PROOF)
+        handshake.say(Kind.ACCEPT, encode_note(1))
+        recorded.append(handshake.said)
 
     assert false_server(front, honest, transports=["tcp"]) is None
-    error = false_server(front, lambda greeter: greeter.sock.sendall(recorded[0]))
+    error = false_server(front, lambda handshake: handshake.sock.sendall(recorded[0]))
     assert type(error) is ferrule.AuthenticationError
 
 
-def test_changing_any_byte_of_the_greeting_keeps_the_client_from_connecting(transport):
+def test_changing_any_byte_of_the_handshake_keeps_the_client_from_connecting(transport):
     def pass_on(source, target, position):
         seen = 0
         with source, target:
@@ -162,10 +162,10 @@ def test_changing_any_byte_of_the_greeting_keeps_the_client_from_connecting(tran
         return seen
 
     def connect_through_a_relay(to_server, to_client, timeout):
-        with socket.create_server(("127.0.0.1", 0)) as door:
+        with socket.create_server(("127.0.0.1", 0)) as listening:
             arguments = {"private_data": b"role=reader", "timeout": timeout, **options}
-            dialing = background(ferrule.connect, door.getsockname(), **arguments)
-            with door.accept()[0] as client, dial(listener.address) as server:
+            dialing = background(ferrule.connect, listening.getsockname(), **arguments)
+            with listening.accept()[0] as client, dial(listener.address) as server:
                 up = background(pass_on, client.dup(), server.dup(), to_server)
                 down = background(pass_on, server.dup(), client.dup(), to_client)
             return dialing.exception(PATIENCE), dialing, up, down
@@ -188,15 +188,15 @@ def test_changing_any_byte_of_the_greeting_keeps_the_client_from_connecting(tran
 
 def test_shared_memory_goes_only_to_the_client_that_proved_the_secret(listener):
     with dial(listener.address) as first, dial(listener.address) as second:
-        greeter, other = Greeter(first), Greeter(second)
-        greeter.greet("shm", SECRET)
-        other.greet("shm", SECRET)
-        invitation = greeter.hear()[1]
+        handshake, other = RawHandshake(first), RawHandshake(second)
+        handshake.begin("shm", SECRET)
+        other.begin("shm", SECRET)
+        invitation = handshake.hear()[1]
         for token in bytes(16), other.codec.token(b"client shm")[:16]:
-            local, descriptors = greeter.visit(invitation, token)
+            local, descriptors = handshake.visit(invitation, token)
             local.close()
             assert descriptors == []
-        local, [memory] = greeter.visit(invitation)
+        local, [memory] = handshake.visit(invitation)
         local.close()
         socket.close(memory)
 

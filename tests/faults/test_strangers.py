@@ -1,4 +1,4 @@
-"""Other protocols, random bytes or silence at the port; crowds of callers; no descriptors left."""
+"""Other protocols, random bytes or silence at the port; crowds of clients; no descriptors left."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ import pytest
 import ferrule
 from ferrule._protocol.handshake import MAGIC
 from tests.faults import kit
-from tests.faults.by_hand import Greeter, dial, read_until_hang_up
+from tests.faults.by_hand import RawHandshake, dial, read_until_hang_up
 from tests.faults.kit import PATIENCE, MiB, background, error_of
 
 OTHER_PROTOCOLS = [
@@ -86,9 +86,9 @@ def test_other_protocols_and_random_bytes_are_turned_away(front_name, transport,
 
 @pytest.mark.parametrize("said", OTHER_PROTOCOLS)
 def test_client_that_reaches_another_protocol_says_so_harmlessly(said):
-    with socket.create_server(("127.0.0.1", 0)) as door:
-        dialing = background(ferrule.connect, door.getsockname())
-        with door.accept()[0] as sock:
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        dialing = background(ferrule.connect, listening.getsockname())
+        with listening.accept()[0] as sock:
             sock.sendall(said)
             error = dialing.exception(PATIENCE)
     assert type(error) is ferrule.ProtocolError
@@ -101,7 +101,7 @@ def stay_silent(sock):
 
 
 def stall_after_hello(sock):
-    Greeter(sock).hello("shm")
+    RawHandshake(sock).hello("shm")
 
 
 @pytest.mark.parametrize("manner", [stay_silent, stall_after_hello])

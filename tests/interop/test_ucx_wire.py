@@ -91,7 +91,7 @@ def test_a_stream_split_at_every_byte_is_understood(ours, peer):
 
 def test_each_move_is_logged_with_both_states_and_addresses(ours, peer, caplog):
     caplog.set_level(logging.DEBUG, "ferrule")
-    peer.greet(ours, 7)
+    peer.introduce(ours, 7)
     peer.answer(ours)[0].flush(timeout=WAIT)
     moves = [line.split(": ")[-1] for line in caplog.messages if f"{ours.address} <-> " in line]
     assert moves == [
@@ -123,7 +123,7 @@ def test_a_control_packet_waits_behind_a_half_written_frame(ours, peer):
 
 
 def test_a_later_endpoint_reuses_the_socket_with_its_number(ours, peer):
-    second = peer.greet(ours, 1)
+    second = peer.introduce(ours, 1)
     first_endpoint, first = peer.answer(ours, 0)
     first_endpoint.close()
     first.expect_end()
@@ -134,7 +134,7 @@ def test_a_later_endpoint_reuses_the_socket_with_its_number(ours, peer):
 
 
 def test_a_repeated_request_is_harmless(ours, peer):
-    sock = peer.greet(ours)
+    sock = peer.introduce(ours)
     sock.send(peer.request())
     sock.expect(ACK)
     peer.dial(ours.address, MAGIC + peer.request()).expect_end()
@@ -143,7 +143,7 @@ def test_a_repeated_request_is_harmless(ours, peer):
 
 
 def test_padding_is_part_of_a_peer_address(ours, peer):
-    peer.greet(ours)
+    peer.introduce(ours)
     peer.dial(ours.address, MAGIC + peer.request()[:-1] + b"\1").expect(ACK)
 
 
@@ -263,7 +263,7 @@ def test_a_request_for_a_key_that_is_gone_is_dropped(ours, peer, caplog):
 
 
 def test_closing_frees_connections_that_were_never_matched(ours, peer):
-    sockets = [peer.dial(ours.address), peer.dial(ours.address, MAGIC), peer.greet(ours)]
+    sockets = [peer.dial(ours.address), peer.dial(ours.address, MAGIC), peer.introduce(ours)]
     endpoint = ours.connect(*peer.addresses)
     sockets[-1].expect(ours.request())
     ours.close()
@@ -286,7 +286,7 @@ def test_a_close_that_cannot_deliver_times_out_and_aborts(ours, peer):
     sock.expect_end()
 
 
-def test_a_silent_caller_is_dropped(peer, caplog):
+def test_a_silent_client_is_dropped(peer, caplog):
     with Recorder(handshake_timeout=0.05) as ours:
         peer.dial(ours.address, MAGIC).expect_end()
     assert "no request within 0.05 s" in caplog.text
@@ -346,7 +346,7 @@ def check_outcome(ours, bystander, sock, lives):
 @pytest.mark.parametrize("case", AFTER_HANDSHAKE)
 def test_bad_input_ends_at_most_its_own_connection(ours, peer, caplog, case):
     data, lives, reason = AFTER_HANDSHAKE[case]
-    bystander, sock = peer.greet(ours, 0), peer.greet(ours, 1)
+    bystander, sock = peer.introduce(ours, 0), peer.introduce(ours, 1)
     sock.sock.send(data)
     check_outcome(ours, bystander, sock, lives)
     assert any(reason in line and str(peer.port) in line for line in caplog.messages)
@@ -356,7 +356,7 @@ def test_bad_input_ends_at_most_its_own_connection(ours, peer, caplog, case):
 def test_a_bad_opening_ends_at_most_its_own_connection(ours, higher_peer, caplog, case):
     make, lives, reason = OPENINGS[case]
     ours.endpoint()
-    bystander = higher_peer.greet(ours, 9)
+    bystander = higher_peer.introduce(ours, 9)
     sock = higher_peer.dial(ours.address, MAGIC + make(higher_peer))
     if lives or case == "two pairs":
         sock.expect(ACK)

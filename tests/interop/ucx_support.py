@@ -100,7 +100,7 @@ class HandPeer:
         self.sockets[-1].send(data)
         return self.sockets[-1]
 
-    def greet(self, interface, number=0):
+    def introduce(self, interface, number=0):
         """Dials it and has the request acknowledged."""
         sock = self.dial(interface.address, MAGIC + self.request(number))
         sock.expect(ACK)

@@ -1,4 +1,4 @@
-"""Meeting a peer of another release."""
+"""The handshake with a peer of another release."""
 
 import logging
 import socket
@@ -7,7 +7,7 @@ import pytest
 
 import ferrule
 from ferrule._protocol.handshake import Hello, Kind, Refusal, decode_note, encode_note
-from tests.faults.by_hand import Greeter, dial, read_until_hang_up
+from tests.faults.by_hand import RawHandshake, dial, read_until_hang_up
 from tests.faults.kit import LOOPBACK, PATIENCE, MiB, background
 
 # As version 1 sends them.
@@ -23,7 +23,7 @@ def hello(oldest, newest, *transports, features=0):
 
 def test_later_client_that_still_offers_our_version_is_served():
     with ferrule.listen(LOOPBACK) as listener, dial(listener.address) as sock:
-        client = Greeter(sock)
+        client = RawHandshake(sock)
         client.say(Kind.HELLO, hello(2, 4, "tcp", features=0xFFFF) + b"a later field")
         answer = Hello.decode(client.hear()[1])
         assert (answer.oldest, answer.newest, answer.features) == (2, 2, 0)
@@ -33,7 +33,7 @@ def test_later_client_that_still_offers_our_version_is_served():
 
 def test_client_with_no_version_in_common_is_told_ours_and_never_shown():
     with ferrule.listen(LOOPBACK) as listener, dial(listener.address) as sock:
-        client = Greeter(sock)
+        client = RawHandshake(sock)
         client.say(Kind.HELLO, b"\x03\x04 and a layout of its own")
         kind, body = client.hear()
         assert kind is Kind.REFUSE
@@ -53,10 +53,10 @@ def test_client_with_no_version_in_common_is_told_ours_and_never_shown():
     ids=["chosen", "refused"],
 )
 def test_server_of_another_version_is_named_as_such(record, words):
-    with socket.create_server(("127.0.0.1", 0)) as door:
-        dialing = background(ferrule.connect, door.getsockname())
-        with door.accept()[0] as sock:
-            server = Greeter(sock, is_server=True)
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        dialing = background(ferrule.connect, listening.getsockname())
+        with listening.accept()[0] as sock:
+            server = RawHandshake(sock, is_server=True)
             server.hear()
             server.say(*record)
             with pytest.raises(ferrule.ProtocolError, match=words):
@@ -89,7 +89,7 @@ def test_features_of_a_later_server_are_ignored():
     with socket.create_server(("127.0.0.1", 0)) as listening:
         dialing = background(ferrule.connect, listening.getsockname(), transports=["tcp"])
         with listening.accept()[0] as sock:
-            server = Greeter(sock, is_server=True)
+            server = RawHandshake(sock, is_server=True)
             server.hear()
             server.say(Kind.HELLO, hello(2, 2, features=0xFFFF))
             server.say(Kind.ACCEPT, encode_note(1, b"welcome"))

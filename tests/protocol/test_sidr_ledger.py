@@ -35,7 +35,7 @@ def test_message_has_the_documented_bytes():
         MESSAGE._replace(id=32).pack(),
         MESSAGE._replace(floor=MESSAGE.sequence - sidr.WINDOW).pack(),
         MESSAGE._replace(sequence=0, floor=-1).pack(),
-        MESSAGE._replace(patience=sidr.MAX_PATIENCE + 1).pack(),
+        MESSAGE._replace(lifetime=sidr.MAX_LIFETIME + 1).pack(),
     ],
 )
 def test_malformed_message_is_refused(raw):
@@ -59,8 +59,8 @@ def test_only_private_data_makes_a_refusal_a_rejection(raw, kind):
 def test_waits_double_up_to_a_limit_and_the_receiver_remembers_for_longer():
     retries = Retries(0.25, 20)
     assert [retries.wait(tries) for tries in (0, 1, 2, 3, 4, 10**9)] == [0.25, 0.5, 1, 2, 2, 2]
-    assert retries.patience > sum(map(retries.wait, range(21)))
-    assert Retries(1e300, 2**62).patience == sidr.MAX_PATIENCE
+    assert retries.lifetime > sum(map(retries.wait, range(21)))
+    assert Retries(1e300, 2**62).lifetime == sidr.MAX_LIFETIME
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -122,7 +122,7 @@ class World:
         end = self.sides[index].sockets[number][which]
         matcher = self.sides[index ^ which].matcher
         if end.wire is None:
-            end.wire = Wire("a caller")
+            end.wire = Wire("a client")
             matcher.accepted(end.wire)
             matcher.received(end.wire, Magic())
         frame = end.arriving.pop(0)

@@ -12,7 +12,8 @@ from ferrule._base.options import Buffer, check_private_data
 from ferrule._progress.channel import Channel, must_not_wait
 from ferrule._progress.ports import Port
 from ferrule._protocol.regions import Exposure, new_key
-from ferrule._runtime.listening import Caller, Door
+from ferrule._runtime.listening import Listener as Door
+from ferrule._runtime.listening import PendingRequest as Caller
 from ferrule._runtime.tasks import Task
 
 if TYPE_CHECKING:

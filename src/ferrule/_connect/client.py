@@ -1,4 +1,4 @@
-"""The client's side of the greeting."""
+"""The client's side of the handshake."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ from ferrule._base.errors import (
     rejected,
 )
 from ferrule._base.options import Options
-from ferrule._connect.handshake import Dialogue, reason_of, upgrade_to
+from ferrule._connect.handshake import Handshake, reason_of, upgrade_to
 from ferrule._protocol.handshake import (
     ACCEPT,
     HELLO,
@@ -43,7 +43,7 @@ from ferrule._transports.opening import Opened
 from ferrule._transports.tcp import keep_alive
 
 # A transport that does not answer, as behind a firewall, must leave time for the next one.
-_JOIN_SHARE = 0.4
+_JOIN_TIMEOUT_FRACTION = 0.4
 _ANSWERS = (ACCEPT, REJECT, PASS, INVITE)
 
 
@@ -61,7 +61,7 @@ async def dial(
     client = _Client(reactor, sock, peer, options, is_server=False)
     client.passed_over = obstacles
     try:
-        return await client.greet(usable, private_data, set_step)
+        return await client.run(usable, private_data, set_step)
     except VersionMismatch as error:
         raise ProtocolError(f"cannot connect to {client.peer_address}: {error}") from None
     except ProtocolError as error:
@@ -91,8 +91,8 @@ def _usable_transports(
     return tuple(usable), obstacles
 
 
-class _Client(Dialogue):
-    async def greet(
+class _Client(Handshake):
+    async def run(
         self, usable: tuple[str, ...], private_data: bytes, set_step: Callable[[str], None]
     ) -> Opened:
         options, peer = self.options, str(self.peer_address)
@@ -142,9 +142,9 @@ class _Client(Dialogue):
         if name == "tcp":
             raise ProtocolError("it invited us to tcp, which needs no invitation")
         job: Job[Link] = Job(self.reactor, "with no answer", undo=lambda link: link.close())
-        job.start_now(upgrade_to(name).join(self.meeting(name), details))
+        job.start_now(upgrade_to(name).join(self.info_for(name), details))
         try:
-            limit = None if last else self.options.handshake_timeout * _JOIN_SHARE
+            limit = None if last else self.options.handshake_timeout * _JOIN_TIMEOUT_FRACTION
             self.link = await outcome(job, limit)
         except OSError as error:
             reason = self.passed_over[name] = reason_of(error)

@@ -1,4 +1,4 @@
-"""What the two sides of a greeting share: its socket, its records and its transports."""
+"""What the two sides of a handshake share: its socket, its records and its transports."""
 
 import functools
 import importlib
@@ -14,7 +14,7 @@ from ferrule._protocol.link import Link
 from ferrule._runtime.reactor import Reactor
 from ferrule._runtime.sockets import address_of
 from ferrule._runtime.tasks import readable
-from ferrule._transports.opening import TOKEN_SIZE, Meeting, Opened, Upgrade
+from ferrule._transports.opening import TOKEN_SIZE, HandshakeInfo, Opened, Upgrade
 from ferrule._transports.tcp import TcpLink
 
 
@@ -27,7 +27,7 @@ def reason_of(error: OSError) -> str:
     return error.strerror or str(error)
 
 
-class Dialogue:
+class Handshake:
     def __init__(
         self,
         reactor: Reactor,
@@ -66,7 +66,7 @@ class Dialogue:
         self._unsent += self.codec.encode(kind, body)
 
     def flush(self) -> None:
-        """A whole greeting is smaller than the buffer of any socket, so this never has to wait."""
+        """A whole handshake is smaller than the buffer of any socket, so this never has to wait."""
         unsent, self._unsent = self._unsent, b""
         try:
             if unsent:
@@ -85,7 +85,7 @@ class Dialogue:
         return record
 
     def out_of_turn(self, kind: Kind, body: bytes) -> Error:
-        return ProtocolError(f"its greeting has a {kind.name} out of turn")
+        return ProtocolError(f"its handshake has a {kind.name} out of turn")
 
     def read(self) -> bool:
         try:
@@ -99,13 +99,13 @@ class Dialogue:
         self.codec.unread += data
         return True
 
-    def meeting(self, transport: str) -> Meeting:
+    def info_for(self, transport: str) -> HandshakeInfo:
         client, server = (
             self.codec.token(f"{side} {transport}".encode())[:TOKEN_SIZE]
             for side in ("client", "server")
         )
         addresses = self.local_address(), self.peer_address
-        return Meeting(self.reactor, self.options, *addresses, client, server)
+        return HandshakeInfo(self.reactor, self.options, *addresses, client, server)
 
     def no_transport(self) -> str:
         reasons = "; ".join(f"{name}: {why}" for name, why in self.passed_over.items())
@@ -132,4 +132,4 @@ class Dialogue:
             self.sock.close()
 
     def _lost(self, reason: str) -> PeerLost:
-        return PeerLost(f"lost {self.peer_address} during the greeting: {reason}")
+        return PeerLost(f"lost {self.peer_address} during the handshake: {reason}")

@@ -14,7 +14,7 @@ from ferrule._connect import opening
 from ferrule._progress.channel import Channel
 from ferrule._protocol import nodes
 from ferrule._protocol.nodes import Candidate, Note, Peer, Referee
-from ferrule._runtime.listening import Caller, Door
+from ferrule._runtime.listening import Listener, PendingRequest
 from ferrule._runtime.queues import Queue
 from ferrule._runtime.reactor import Timer, get_reactor, log
 from ferrule._runtime.tasks import Job, Task, detached, outcome, when_finished
@@ -56,7 +56,7 @@ def start_node(
     reactor = get_reactor()
 
     async def start() -> Peering:
-        return Peering(await opening.open_door(reactor, local, backlog, options), options, wrap)
+        return Peering(await opening.open_listener(reactor, local, backlog, options), options, wrap)
 
     return Job(reactor, f"binding {local}", undo=Peering.stop).start(start())
 
@@ -65,11 +65,11 @@ class Peering:
     """Methods that return a task are for any thread. The rest are for the service thread."""
 
     def __init__(
-        self, door: Door[Channel], options: Options, wrap: Callable[[Channel], object]
+        self, listener: Listener[Channel], options: Options, wrap: Callable[[Channel], object]
     ) -> None:
-        self.reactor, self.address = door.reactor, door.address
+        self.reactor, self.address = listener.reactor, listener.address
         self.closed = False
-        self._door, self._options, self._wrap = door, options, wrap
+        self._listener, self._options, self._wrap = listener, options, wrap
         self._referee = Referee(os.urandom(nodes.ID_SIZE), self)
         self._hello = nodes.pack_hello(self._referee.node_id)
         self._dials: dict[Address, _Dial] = {}
@@ -100,7 +100,7 @@ class Peering:
         """Stops dialing and answering. The application's connections are left to it."""
         self.closed = True
         error = Closed(f"the node at {self.address} is closed")
-        self._door.shutdown()
+        self._listener.shutdown()
         self._arrivals.items.clear()
         self._arrivals.end(error)
         for dial in list(self._dials.values()):
@@ -140,24 +140,24 @@ class Peering:
     async def _serve(self) -> None:
         with contextlib.suppress(OSError):  # the listener has closed
             while True:
-                self._spawn(self._answer(await outcome(self._door.next_request())))
+                self._spawn(self._answer(await outcome(self._listener.next_request())))
 
-    async def _answer(self, caller: Caller[Channel]) -> None:
-        node_id = nodes.parse_hello(caller.private_data)
+    async def _answer(self, request: PendingRequest[Channel]) -> None:
+        node_id = nodes.parse_hello(request.private_data)
         if node_id is None:
-            log.info("%s: rejected, since it is not a node", caller.peer_address)
-            caller.reject(b"this is a node; dial it from a Node")
+            log.info("%s: rejected, since it is not a node", request.peer_address)
+            request.reject(b"this is a node; dial it from a Node")
             return
         peer = self._referee.peer(node_id, dialed=False)
-        if len(self._arrivals.items) >= self._door.backlog and not self._referee.current(peer):
-            log.warning("%s: rejected, since accept() is not called", caller.peer_address)
-            caller.reject(b"this node's backlog is full")
+        if len(self._arrivals.items) >= self._listener.backlog and not self._referee.current(peer):
+            log.warning("%s: rejected, since accept() is not called", request.peer_address)
+            request.reject(b"this node's backlog is full")
             return
         try:
-            await self._settle(Member(await caller.run_accept(self._hello), peer, None))
+            await self._settle(Member(await request.run_accept(self._hello), peer, None))
         except OSError as error:  # a spare that the peer has closed ends like this too
             level = logging.WARNING if isinstance(error, ProtocolError) else logging.DEBUG
-            log.log(level, "%s: not kept: %s", caller.peer_address, error)
+            log.log(level, "%s: not kept: %s", request.peer_address, error)
 
     # Dialing.
 

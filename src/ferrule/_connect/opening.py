@@ -1,6 +1,6 @@
-"""Listening and connecting, whichever way the two sides meet. The results are channels.
+"""Listening and connecting, over TCP or the RDMA connection manager. The results are channels.
 
-Each way of meeting is loaded on first need, which keeps `import ferrule` light.
+Each handshake is loaded on first need, which keeps `import ferrule` light.
 """
 
 import functools
@@ -25,7 +25,7 @@ from ferrule._base.options import (
 )
 from ferrule._progress.channel import Channel
 from ferrule._progress.steward import Steward
-from ferrule._runtime.listening import Door
+from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import Reactor, get_reactor, log
 from ferrule._runtime.tasks import Job, Task
 from ferrule._transports.opening import Opened
@@ -60,18 +60,20 @@ async def dial(
     return _new_channel(reactor, options, opened)
 
 
-async def open_door(
+async def open_listener(
     reactor: Reactor, address: Address, backlog: int, options: Options
-) -> Door[Channel]:
+) -> Listener[Channel]:
     """In a job."""
     from ferrule._connect import server
 
-    listen = _load(_RDMA).listen if address.scheme == "rdma" else server.open_tcp_door
+    listen = _load(_RDMA).listen if address.scheme == "rdma" else server.open_tcp_listener
     finish = functools.partial(_new_channel, reactor, options)
     reactor.service(Steward)  # now, while there are descriptors to be had
-    door: Door[Channel] = await listen(reactor, address, backlog, options, finish, Channel.abort)
-    log.debug("listening on %s", door.address)
-    return door
+    listener: Listener[Channel] = await listen(
+        reactor, address, backlog, options, finish, Channel.abort
+    )
+    log.debug("listening on %s", listener.address)
+    return listener
 
 
 def start_connect(
@@ -91,9 +93,13 @@ def start_connect(
         raise
 
 
-def start_listen(address: AddressLike, backlog: int, given: OptionArguments) -> Task[Door[Channel]]:
+def start_listen(
+    address: AddressLike, backlog: int, given: OptionArguments
+) -> Task[Listener[Channel]]:
     local = parse_address(address)
     options, backlog = parse_options(local, given), check_count("backlog", backlog)
     reactor = get_reactor()
-    job: Job[Door[Channel]] = Job(reactor, f"binding {local}", undo=lambda door: door.shutdown())
-    return job.start(open_door(reactor, local, backlog, options))
+    job: Job[Listener[Channel]] = Job(
+        reactor, f"binding {local}", undo=lambda listener: listener.shutdown()
+    )
+    return job.start(open_listener(reactor, local, backlog, options))

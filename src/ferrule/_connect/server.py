@@ -1,7 +1,7 @@
-"""The server's side of the greeting, and the listener that greets callers over TCP.
+"""The server's side of the handshake, and the listener that runs it over TCP.
 
 The transport is settled before the application sees a request. So accepting is one record, and a
-caller that stalls holds up nobody.
+client that stalls holds up nobody.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from ferrule._base.errors import (
     printable,
 )
 from ferrule._base.options import MAX_PRIVATE_DATA, Options
-from ferrule._connect.handshake import Dialogue, reason_of, upgrade_to
+from ferrule._connect.handshake import Handshake, reason_of, upgrade_to
 from ferrule._protocol.handshake import (
     ACCEPT,
     HELLO,
@@ -41,7 +41,7 @@ from ferrule._protocol.handshake import (
     versions_in,
 )
 from ferrule._runtime import sockets
-from ferrule._runtime.listening import Caller, Door
+from ferrule._runtime.listening import Listener, PendingRequest
 from ferrule._runtime.reactor import READABLE, Reactor, Timer, log
 from ferrule._runtime.tasks import Job, outcome
 from ferrule._runtime.throttle import ThrottledWarning
@@ -50,14 +50,14 @@ from ferrule._transports.tcp import keep_alive
 
 C = TypeVar("C")
 
-# When there is no room, a caller that has had this long to finish its greeting makes way.
-_PATIENCE_WHEN_CROWDED = 0.25
+# When there is no room, a client that has had this long to finish its handshake makes way.
+_CROWDED_HANDSHAKE_TIMEOUT = 0.25
 
 
-class _Server(Dialogue):
+class _Server(Handshake):
     step = "waiting for its hello"
 
-    async def greet(self) -> Hello:
+    async def run(self) -> Hello:
         _, body = await self.hear(HELLO)
         oldest, newest = versions_in(body)
         if not oldest <= VERSION <= newest:
@@ -99,7 +99,7 @@ class _Server(Dialogue):
             upgrade = upgrade_to(name)  # importing it takes a descriptor
             if obstacle := upgrade.obstacle(self.options):
                 return self._pass(name, obstacle)
-            invitation = await upgrade.invite(self.meeting(name))
+            invitation = await upgrade.invite(self.info_for(name))
         except OSError as error:
             return self._pass(name, reason_of(error))
         try:
@@ -131,17 +131,17 @@ class _Server(Dialogue):
         raise error
 
 
-class _Greeted(Caller[C]):
+class _TcpRequest(PendingRequest[C]):
     max_accept_data = max_reject_data = MAX_PRIVATE_DATA
 
-    def __init__(self, door: "TcpDoor[C]", server: _Server, hello: Hello) -> None:
-        super().__init__(door, server.peer_address, hello.private_data)
-        self._finish, self._server, self._hello = door.finish, server, hello
+    def __init__(self, listener: "TcpListener[C]", server: _Server, hello: Hello) -> None:
+        super().__init__(listener, server.peer_address, hello.private_data)
+        self._finish, self._server, self._hello = listener.finish, server, hello
 
     def wait_for_answer(self) -> None:
         """Until then the client has nothing to say, so anything at all means that it has gone."""
-        if self._server.sock.fileno() >= 0 and self in self.door.unanswered:
-            self.door.reactor.watch(self._server.sock.fileno(), READABLE, self._check)
+        if self._server.sock.fileno() >= 0 and self in self.listener.unanswered:
+            self.listener.reactor.watch(self._server.sock.fileno(), READABLE, self._check)
             with contextlib.suppress(PeerLost):
                 self._server.flush()
 
@@ -153,7 +153,7 @@ class _Greeted(Caller[C]):
         self.withdraw(PeerLost(f"{self.peer_address} gave up before it was answered"))
 
     def _stop_watching(self) -> _Server:
-        self.door.reactor.unwatch(self._server.sock.fileno())
+        self.listener.reactor.unwatch(self._server.sock.fileno())
         return self._server
 
     async def send_accept(self, private_data: bytes) -> C:
@@ -172,8 +172,8 @@ class _Greeted(Caller[C]):
             server.flush()
 
 
-class TcpDoor(Door[C], Generic[C]):
-    """At most `backlog` callers are being greeted or waiting; the kernel queues as many more."""
+class TcpListener(Listener[C], Generic[C]):
+    """At most `backlog` clients are in a handshake or waiting; the kernel queues as many more."""
 
     def __init__(
         self,
@@ -187,13 +187,13 @@ class TcpDoor(Door[C], Generic[C]):
     ) -> None:
         super().__init__(reactor, sockets.address_of(sock.getsockname(), scheme), backlog)
         self.finish, self._discard, self._options = finish, discard, options
-        self._greetings: dict[Job[None], tuple[float, _Server]] = {}  # oldest first
+        self._handshakes: dict[Job[None], tuple[float, _Server]] = {}  # oldest first
         self._timer: Timer | None = None
         self._short_of_descriptors = False
         self._warnings: dict[type, ThrottledWarning] = {
             kind: ThrottledWarning() for kind in (AuthenticationError, VersionMismatch)
         }
-        self._acceptor = sockets.Acceptor(reactor, sock, self._on_caller, self._on_exhausted)
+        self._acceptor = sockets.Acceptor(reactor, sock, self._on_client, self._on_exhausted)
 
     def discard(self, connection: C) -> None:
         self._discard(connection)
@@ -202,30 +202,30 @@ class TcpDoor(Door[C], Generic[C]):
         self._acceptor.close()
         if self._timer is not None:
             self._timer.cancel()
-        while self._greetings:
-            self._greetings.popitem()[0].cancel()
+        while self._handshakes:
+            self._handshakes.popitem()[0].cancel()
 
     def room_changed(self) -> None:
-        if len(self._greetings) + len(self.requests.items) < self.backlog:
+        if len(self._handshakes) + len(self.requests.items) < self.backlog:
             self._acceptor.resume()
         else:
             self._acceptor.pause()
 
-    def _on_caller(self, sock: socket.socket, sockaddr: tuple[Any, ...]) -> None:
+    def _on_client(self, sock: socket.socket, sockaddr: tuple[Any, ...]) -> None:
         peer, options = sockets.address_of(sockaddr), self._options
         server = _Server(self.reactor, sock, peer, options, is_server=True)
         job: Job[None] = Job(self.reactor, "")
-        if job.start_now(self._greet(job, server)).finished:
+        if job.start_now(self._run_handshake(job, server)).finished:
             return
-        log.debug("%s: calling %s", peer, self.address)
-        self._greetings[job] = time.monotonic(), server
+        log.debug("%s: connecting to %s", peer, self.address)
+        self._handshakes[job] = time.monotonic(), server
         if self._timer is None:
-            self._timer = self.reactor.call_later(_PATIENCE_WHEN_CROWDED / 2, self._expire)
+            self._timer = self.reactor.call_later(_CROWDED_HANDSHAKE_TIMEOUT / 2, self._expire)
         self.room_changed()
 
-    async def _greet(self, job: Job[None], server: _Server) -> None:
+    async def _run_handshake(self, job: Job[None], server: _Server) -> None:
         try:
-            caller = _Greeted(self, server, await server.greet())
+            request = _TcpRequest(self, server, await server.run())
         except BaseException as error:
             server.close()
             if not isinstance(error, OSError):
@@ -234,12 +234,12 @@ class TcpDoor(Door[C], Generic[C]):
             report = log.info if warning is None else warning.log
             report("%s: turned away: %s", server.peer_address, error)
         else:
-            self.announce(caller)
+            self.announce(request)
             # A call that is waiting in accept() answers first, and saves a packet.
-            if caller in self.unanswered:
-                self.reactor.call_soon(caller.wait_for_answer)
+            if request in self.unanswered:
+                self.reactor.call_soon(request.wait_for_answer)
         finally:
-            if self._greetings.pop(job, None):
+            if self._handshakes.pop(job, None):
                 self.room_changed()
 
     def _on_exhausted(self) -> None:
@@ -247,36 +247,36 @@ class TcpDoor(Door[C], Generic[C]):
 
     def _expire(self) -> None:
         if_silent = self._options.handshake_timeout
-        crowded = len(self._greetings) + len(self.requests.items) >= self.backlog
-        if self._short_of_descriptors or (crowded and self._acceptor.has_callers()):
-            if_silent = min(if_silent, _PATIENCE_WHEN_CROWDED)
+        crowded = len(self._handshakes) + len(self.requests.items) >= self.backlog
+        if self._short_of_descriptors or (crowded and self._acceptor.has_clients()):
+            if_silent = min(if_silent, _CROWDED_HANDSHAKE_TIMEOUT)
         self._short_of_descriptors = False
         now = time.monotonic()
-        for job, (since, server) in list(self._greetings.items()):
+        for job, (since, server) in list(self._handshakes.items()):
             # Those that have said hello are not a silent crowd, so they get their full time.
             limit = if_silent if server.step == _Server.step else self._options.handshake_timeout
             if now - since >= limit:
                 log.info("%s: timed out after %.2g s %s", server.peer_address, limit, server.step)
-                del self._greetings[job]
+                del self._handshakes[job]
                 job.cancel()
         self._timer = None
-        if self._greetings:
-            self._timer = self.reactor.call_later(_PATIENCE_WHEN_CROWDED / 2, self._expire)
+        if self._handshakes:
+            self._timer = self.reactor.call_later(_CROWDED_HANDSHAKE_TIMEOUT / 2, self._expire)
         self.room_changed()
 
 
-async def open_tcp_door(
+async def open_tcp_listener(
     reactor: Reactor,
     address: Address,
     backlog: int,
     options: Options,
     finish: Callable[[Opened], C],
     discard: Callable[[C], None],
-) -> Door[C]:
+) -> Listener[C]:
     if "tcp" not in options.transports:
         obstacles = [upgrade_to(name).obstacle(options) for name in options.transports]
         if all(obstacles):
             raise TransportUnavailable(f"cannot listen on {address}: {obstacles[0]}")
     sock = await sockets.bind(reactor, address, backlog)
     keep_alive(sock.fileno(), options.peer_timeout)  # accepted sockets inherit it
-    return TcpDoor(reactor, sock, address.scheme, backlog, options, finish, discard)
+    return TcpListener(reactor, sock, address.scheme, backlog, options, finish, discard)

@@ -134,7 +134,7 @@ def encode_note(code: int, data: bytes = b"") -> bytes:
 def decode_note(body: bytes) -> tuple[int, bytes]:
     code, size = _HEADER.unpack(body[: _HEADER.size].ljust(_HEADER.size, b"\xff"))
     if size > min(len(body) - _HEADER.size, MAX_PRIVATE_DATA):
-        raise ProtocolError(f"a record of its greeting has {len(body)} bytes and claims more")
+        raise ProtocolError(f"a record of its handshake has {len(body)} bytes and claims more")
     return code, body[_HEADER.size : _HEADER.size + size]
 
 
@@ -145,7 +145,7 @@ def transport_named(code: int) -> str:
 
 
 class Codec:
-    """One side's view of the greeting's bytes.
+    """One side's view of the handshake's bytes.
 
     After `agree`, with a secret, every record but a refusal ends in a seal: an HMAC, under a key
     that depends on both hellos, of its direction, its number and itself. A PROOF is only that.
@@ -197,7 +197,7 @@ class Codec:
         code, size = _HEADER.unpack_from(unread)
         kind, end = _KINDS.get(code), _HEADER.size + size
         if size > MAX_BODY or kind is None:
-            raise ProtocolError(f"its greeting has a record of kind {code} and {size} bytes")
+            raise ProtocolError(f"its handshake has a record of kind {code} and {size} bytes")
         if len(unread) < end:
             return None
         body = bytes(unread[_HEADER.size : end])

@@ -1,6 +1,6 @@
 """Runs the application's message handlers, one at a time and in order of arrival.
 
-They never run on the service thread, so a handler may block, send and flush. The blocking front
+They never run on the service thread, so a handler may block, send and flush. The blocking API
 gives them a thread, and asyncio runs them on the application's loop.
 """
 

@@ -15,14 +15,14 @@ from ferrule._runtime.tasks import Job, Task, submit
 C = TypeVar("C")  # what accepting gives
 
 
-class Caller(abc.ABC, Generic[C]):
+class PendingRequest(abc.ABC, Generic[C]):
     """A request, from the moment it may be shown to the application until it is answered."""
 
     max_accept_data: int
     max_reject_data: int
 
-    def __init__(self, door: "Door[C]", peer_address: Address, private_data: bytes) -> None:
-        self.door = door
+    def __init__(self, listener: "Listener[C]", peer_address: Address, private_data: bytes) -> None:
+        self.listener = self.door = listener
         self.peer_address = peer_address
         self.private_data = private_data
         self._gone: BaseException | str | None = None  # why it can no longer be accepted
@@ -36,8 +36,8 @@ class Caller(abc.ABC, Generic[C]):
         """Also frees everything."""
 
     def accept(self, private_data: bytes) -> Task[C]:
-        door = self.door
-        job = Job(door.reactor, f"accepting {self.peer_address}", undo=door.discard)
+        listener = self.listener
+        job = Job(listener.reactor, f"accepting {self.peer_address}", undo=listener.discard)
         job.at_hand = True
         return job.start(self.run_accept(private_data))
 
@@ -49,35 +49,35 @@ class Caller(abc.ABC, Generic[C]):
         return await self.send_accept(private_data)
 
     def reject(self, private_data: bytes = b"", why: BaseException | None = None) -> None:
-        """Does nothing if the request was answered or its caller has gone."""
+        """Does nothing if the request was answered or its client has gone."""
         if self._settle(why or "was rejected"):
             log.debug("%s: rejected", self.peer_address)
             self.send_reject(private_data)
 
     def withdraw(self, why: BaseException) -> None:
-        """The caller has gone, and the subclass has freed what it held."""
-        if self._settle(why) and self in self.door.requests.items:
-            self.door.requests.items.remove(self)
-            self.door.room_changed()
+        """The client has gone, and the subclass has freed what it held."""
+        if self._settle(why) and self in self.listener.requests.items:
+            self.listener.requests.items.remove(self)
+            self.listener.room_changed()
 
     def _settle(self, why: BaseException | str) -> bool:
         if self._gone is not None:
             return False
         self._gone = why
-        self.door.unanswered.discard(self)
+        self.listener.unanswered.discard(self)
         return True
 
 
-class Door(abc.ABC, Generic[C]):
-    """A listener's side of the service thread. A subclass calls `announce` for each caller."""
+class Listener(abc.ABC, Generic[C]):
+    """A listener's side of the service thread. A subclass calls `announce` for each client."""
 
     def __init__(self, reactor: Reactor, address: Address, backlog: int) -> None:
         self.reactor = reactor
         self.address = address
         self.backlog = backlog
         self.closed = False
-        self.requests: Queue[Caller[C]] = Queue(reactor, self.room_changed)
-        self.unanswered: set[Caller[C]] = set()
+        self.requests: Queue[PendingRequest[C]] = Queue(reactor, self.room_changed)
+        self.unanswered: set[PendingRequest[C]] = set()
         self._accepted: Queue[C] = Queue(reactor)
         self._accepting = 0
         reactor.resources.add(self)
@@ -99,22 +99,22 @@ class Door(abc.ABC, Generic[C]):
     def full(self) -> bool:
         return len(self.requests.items) >= self.backlog
 
-    def announce(self, caller: Caller[C]) -> None:
+    def announce(self, request: PendingRequest[C]) -> None:
         if self.closed:
-            caller.reject()
+            request.reject()
             return
-        self.unanswered.add(caller)
+        self.unanswered.add(request)
         if self._accepted.demand > self._accepting and not (
             self.requests.items or self.requests.demand
         ):
-            self._start_accepting(caller)
+            self._start_accepting(request)
             return
-        log.debug("%s: waiting for the application at %s", caller.peer_address, self.address)
-        self.requests.put(caller)
+        log.debug("%s: waiting for the application at %s", request.peer_address, self.address)
+        self.requests.put(request)
         self._accept_more()
         self.room_changed()
 
-    def next_request(self) -> Task[Caller[C]]:
+    def next_request(self) -> Task[PendingRequest[C]]:
         return self.requests.get(f"waiting for a request at {self.address}")
 
     def accept(self) -> Task[C]:
@@ -133,8 +133,8 @@ class Door(abc.ABC, Generic[C]):
         self.reactor.resources.discard(self)
         self.stop_listening()
         why = why or Closed(f"the listener at {self.address} is closed")
-        for caller in list(self.unanswered):
-            caller.reject(why=why)
+        for request in list(self.unanswered):
+            request.reject(why=why)
         self.requests.items.clear()
         self.requests.end(why)
         while self._accepted.items:
@@ -146,22 +146,22 @@ class Door(abc.ABC, Generic[C]):
         self._accept_more()
 
     def _accept_more(self) -> None:
-        """Apart from the calls that want them, so that giving up a call drops no caller."""
+        """Apart from the calls that want them, so that giving up a call drops no client."""
         while self.requests.items and self._accepted.demand > self._accepting:
             self._start_accepting(self.requests.items.popleft())
             self.room_changed()
 
-    def _start_accepting(self, caller: Caller[C]) -> None:
+    def _start_accepting(self, request: PendingRequest[C]) -> None:
         self._accepting += 1
         job: Job[None] = Job(self.reactor, "")
-        job.start_now(self._accept_one(caller))
+        job.start_now(self._accept_one(request))
 
-    async def _accept_one(self, caller: Caller[C]) -> None:
+    async def _accept_one(self, request: PendingRequest[C]) -> None:
         try:
-            self._keep(await caller.run_accept(b""), first=False)
-        except OSError as error:  # one caller's trouble is not the listener's
+            self._keep(await request.run_accept(b""), first=False)
+        except OSError as error:  # one client's trouble is not the listener's
             report = log.info if isinstance(error, ConnectionError | Closed) else log.warning
-            report("%s: not accepted: %s", caller.peer_address, error)
+            report("%s: not accepted: %s", request.peer_address, error)
             self.reactor.call_soon(self._accept_more)
         finally:
             self._accepting -= 1

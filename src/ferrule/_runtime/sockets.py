@@ -147,7 +147,7 @@ async def _finish_dialing(sock: socket.socket, target: tuple[Any, ...]) -> Any:
 
 
 class Acceptor:
-    """Hands each caller of a listening socket to `on_caller`, while it is not paused.
+    """Hands each client of a listening socket to `on_client`, while it is not paused.
 
     When descriptors run out it calls `on_exhausted`, which may free one, and tries again later.
     """
@@ -156,11 +156,11 @@ class Acceptor:
         self,
         reactor: Reactor,
         sock: socket.socket,
-        on_caller: Callable[[socket.socket, tuple[Any, ...]], object],
+        on_client: Callable[[socket.socket, tuple[Any, ...]], object],
         on_exhausted: Callable[[], object] = lambda: None,
     ) -> None:
         self._reactor, self._sock, self._family = reactor, sock, sock.family
-        self._on_caller, self._on_exhausted = on_caller, on_exhausted
+        self._on_client, self._on_exhausted = on_client, on_exhausted
         self._retry: Timer | None = None
         self._watching = False
         self.resume()
@@ -176,7 +176,7 @@ class Acceptor:
         if self._retry:
             self._retry.cancel()
 
-    def has_callers(self) -> bool:
+    def has_clients(self) -> bool:
         poller = select.poll()
         poller.register(self._sock, select.POLLIN)
         return bool(poller.poll(0))
@@ -192,11 +192,11 @@ class Acceptor:
         except (BlockingIOError, ConnectionAbortedError):
             return
         except OSError as error:
-            log.warning("cannot accept a caller: %s", error)
+            log.warning("cannot accept a client: %s", error)
             self.pause()
             self._retry = self._reactor.call_later(_RETRY_DELAY, self.resume)
             self._on_exhausted()
             return
         sock = socket.socket(self._family, socket.SOCK_STREAM, 0, fd)
         sock.setblocking(False)
-        self._on_caller(self._reactor.own(sock), sockaddr)
+        self._on_client(self._reactor.own(sock), sockaddr)

@@ -1,4 +1,4 @@
-"""What opening a link gives, and the shape of a transport that a TCP meeting can move to."""
+"""What opening a link gives, and the shape of a transport that a TCP handshake can move to."""
 
 from typing import NamedTuple, Protocol
 
@@ -33,8 +33,8 @@ class Opened:
         self.features = FEATURES & peer_features  # those that both sides have
 
 
-class Meeting(NamedTuple):
-    """Two ends that have met over TCP. The tokens prove that a new link joins the same two."""
+class HandshakeInfo(NamedTuple):
+    """What a TCP handshake has settled. The tokens prove that a new link joins its two ends."""
 
     reactor: Reactor
     options: Options
@@ -60,6 +60,6 @@ class Upgrade(Protocol):
     def obstacle(self, options: Options) -> str | None:
         """What rules this transport out here, with the remedy, as far as is cheap to see."""
 
-    async def invite(self, meeting: Meeting) -> Invitation: ...
+    async def invite(self, handshake: HandshakeInfo) -> Invitation: ...
 
-    async def join(self, meeting: Meeting, details: bytes) -> Link: ...
+    async def join(self, handshake: HandshakeInfo, details: bytes) -> Link: ...

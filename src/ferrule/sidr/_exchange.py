@@ -4,22 +4,22 @@ import contextlib
 from collections.abc import Callable
 
 from ferrule._base.address import Address
-from ferrule._runtime.listening import Door
+from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import Reactor
 from ferrule._transports.rdma import sidr, starting
-from ferrule._transports.rdma.doors import RdmaDoor
 from ferrule._transports.rdma.endpoints import Endpoint
+from ferrule._transports.rdma.listener import RdmaListener
 from ferrule._transports.rdma.rdmacm import PortSpace
 from ferrule.sidr._protocol import RequestHeader
 
 
-async def open_door(reactor: Reactor, address: Address, backlog: int) -> Door[None]:
+async def open_listener(reactor: Reactor, address: Address, backlog: int) -> Listener[None]:
     async def accept(request: Endpoint, data: bytes) -> None:
         await request.accept(data, sidr.NO_QUEUE_PAIR)
         request.close()
 
     passive = await sidr.listen(reactor, address, RequestHeader())
-    return RdmaDoor(passive, backlog, accept, lambda _: None)
+    return RdmaListener(passive, backlog, accept, lambda _: None)
 
 
 async def request(

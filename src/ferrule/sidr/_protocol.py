@@ -18,7 +18,7 @@ MAX_PAYLOAD = SIDR_ROOM.connect - _MESSAGE.size
 IDS = 32
 WINDOW = 4096  # how far a stream may run ahead of its oldest message in flight
 MAX_STREAMS = 65536
-MAX_PATIENCE = 3600
+MAX_LIFETIME = 3600
 _LAST_SEQUENCE = 2**32 - 1
 _LONGEST_WAIT = 8  # as a multiple of the first
 
@@ -66,21 +66,21 @@ class Message(NamedTuple):
     stream: bytes
     sequence: int
     floor: int  # the sender has finished with every sequence number below this
-    patience: int  # for how many seconds it may go on repeating
+    lifetime: int  # for how many seconds it may go on repeating
 
     def pack(self) -> bytes:
-        stamp = self.stream, self.sequence, self.sequence - self.floor, self.patience
+        stamp = self.stream, self.sequence, self.sequence - self.floor, self.lifetime
         return _MESSAGE.pack(MAGIC, self.id, len(self.payload), *stamp) + self.payload
 
     @classmethod
     def unpack(cls, raw: bytes, peer: object) -> "Message":
         if len(raw) < _MESSAGE.size or not raw.startswith(MAGIC):
             raise _no_messenger(peer)
-        _, id, length, stream, sequence, lead, patience = _MESSAGE.unpack_from(raw)
-        if id >= IDS or lead >= WINDOW or lead > sequence or patience > MAX_PATIENCE:
+        _, id, length, stream, sequence, lead, lifetime = _MESSAGE.unpack_from(raw)
+        if id >= IDS or lead >= WINDOW or lead > sequence or lifetime > MAX_LIFETIME:
             raise ProtocolError(f"{peer} sent a header that makes no sense: {raw[:20].hex()}")
         payload = payload_of(raw, _MESSAGE.size, length, peer)
-        return cls(id, payload, stream, sequence, sequence - lead, patience)
+        return cls(id, payload, stream, sequence, sequence - lead, lifetime)
 
 
 class Receipt(enum.IntEnum):
@@ -111,10 +111,10 @@ class Retries(NamedTuple):
         return self.first_wait * min(1 << min(tries_before, _LONGEST_WAIT), _LONGEST_WAIT)
 
     @property
-    def patience(self) -> int:
+    def lifetime(self) -> int:
         """With a minute to spare, for resolving addresses and for delays on either side."""
         longest = (self.limit + 1) * self.first_wait * _LONGEST_WAIT
-        return math.ceil(min(longest + 60, MAX_PATIENCE))
+        return math.ceil(min(longest + 60, MAX_LIFETIME))
 
 
 class Stream:
@@ -182,6 +182,6 @@ class Ledger:
     def _refresh(self, message: Message, now: float) -> _Seen:
         floor, bits, _ = self.streams.get(message.stream, (0, 0, 0))
         rise = max(0, message.floor - floor)
-        seen = _Seen(floor + rise, bits >> rise, now + message.patience)
+        seen = _Seen(floor + rise, bits >> rise, now + message.lifetime)
         self.streams[message.stream] = seen
         return seen

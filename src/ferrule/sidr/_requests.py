@@ -1,4 +1,4 @@
-"""What the two fronts share of one-shot requests. Only the jobs load rdma-core."""
+"""What the two APIs share of one-shot requests. Only the jobs load rdma-core."""
 
 import functools
 from typing import Any
@@ -15,7 +15,7 @@ from ferrule._base.errors import Closed
 from ferrule._base.operation import Operation, finished
 from ferrule._base.options import Buffer, check_count, check_private_data
 from ferrule._progress.channel import must_not_wait
-from ferrule._runtime.listening import Door
+from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import get_reactor
 from ferrule._runtime.tasks import Job, Task, submit
 from ferrule._transports import rdma
@@ -25,16 +25,16 @@ from ferrule.sidr._quota import Errand, Quota
 QUOTA = 64
 
 
-def start_listen(address: AddressLike, backlog: int) -> Task[Door[None]]:
-    async def listen() -> Door[None]:
+def start_listen(address: AddressLike, backlog: int) -> Task[Listener[None]]:
+    async def listen() -> Listener[None]:
         rdma.require()
         from ferrule.sidr import _exchange
 
-        return await _exchange.open_door(reactor, local, size)
+        return await _exchange.open_listener(reactor, local, size)
 
     local, size = for_rdma(parse_address(address)), check_count("backlog", backlog)
     reactor = get_reactor()
-    job: Job[Door[None]] = Job(reactor, f"binding {local}", undo=Door.shutdown)
+    job: Job[Listener[None]] = Job(reactor, f"binding {local}", undo=Listener.shutdown)
     return job.start(listen())
 
 

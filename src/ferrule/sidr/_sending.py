@@ -30,9 +30,9 @@ class Sender:
     async def send(self, address: Address, id: int, payload: bytes) -> None:
         stream, pacer = self._way_to(address)
         sequence = stream.begin()
-        patience = self._retries.patience
+        lifetime = self._retries.lifetime
         try:
-            message = Message(id, payload, stream.name, sequence, stream.floor, patience)
+            message = Message(id, payload, stream.name, sequence, stream.floor, lifetime)
             receipt = await self._repeat(address, pacer, message.pack())
         finally:
             stream.end(sequence)

@@ -156,7 +156,7 @@ async def test_connect_retries_until_its_timeout():
 
 
 @in_loop
-async def test_handler_sees_only_callers_that_finish_the_handshake():
+async def test_handler_sees_only_clients_that_finish_the_handshake():
     handled = []
     async with listen(HERE, handled.append) as listener:
         place = get_address_host_port(listener.contact_address)

@@ -14,7 +14,7 @@ from ferrule._protocol.rdma_headers import FerruleHeader
 from ferrule._transports.rdma.manager import DEVICE_CHECK_INTERVAL
 from ferrule.compat import verbs
 from tests.faults import interrupting, kit
-from tests.faults.by_hand import Greeter, dial
+from tests.faults.by_hand import RawHandshake, dial
 from tests.faults.kit import PATIENCE, KiB, MiB, background, error_of, payload
 from tests.faults.puppet import Puppet
 from tests.rdma.guest.support import A, connect_to, netem, pair
@@ -65,22 +65,22 @@ def test_abort_that_crosses_a_close_ends_both():
 
 
 def test_link_goes_only_to_the_client_that_proved_the_secret():
-    def greet():
-        greeter = Greeter(stack.enter_context(dial(listener.address)))
-        greeter.greet("rdma", b"word")
-        return greeter
+    def begin():
+        handshake = RawHandshake(stack.enter_context(dial(listener.address)))
+        handshake.begin("rdma", b"word")
+        return handshake
 
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(ferrule.listen((A, 0), secret="word"))
-        greeter, other = greet(), greet()
-        door = A, int.from_bytes(decode_note(greeter.hear()[1])[1], "big")
+        handshake, other = begin(), begin()
+        listening = A, int.from_bytes(decode_note(handshake.hear()[1])[1], "big")
 
         def visit(token):
-            return verbs.connect(door, private_data=FerruleHeader(9, 9).pack(token[:16]))
+            return verbs.connect(listening, private_data=FerruleHeader(9, 9).pack(token[:16]))
 
         for token in bytes(16), other.codec.token(b"client rdma"):
             assert type(error_of(visit, token)) is ferrule.Rejected
-        visit(greeter.codec.token(b"client rdma")).abort()
+        visit(handshake.codec.token(b"client rdma")).abort()
 
 
 def test_connection_that_is_collected_in_mid_transfer_delivers_and_closes():

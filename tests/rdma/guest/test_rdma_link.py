@@ -140,7 +140,7 @@ def test_devices_lists_ports_and_abilities():
     assert (first["abilities"]["sidr"], first["abilities"]["xrc"]) == (PROVIDER == "rxe", False)
 
 
-def test_caller_waits_for_room_in_the_backlog():
+def test_client_waits_for_room_in_the_backlog():
     with ferrule.listen(f"rdma://{A}:0", backlog=1) as listener, ThreadPoolExecutor() as pool:
         dials = [pool.submit(ferrule.connect, listener.address) for _ in range(3)]
         time.sleep(0.5)
@@ -149,7 +149,7 @@ def test_caller_waits_for_room_in_the_backlog():
             connection.abort()
 
 
-def test_ipv6_works_both_ways_of_meeting():
+def test_ipv6_works_with_both_handshakes():
     host = "2001:db8::1"
     shell(f"ip address add {host}/64 dev veth0 nodad")
     try:

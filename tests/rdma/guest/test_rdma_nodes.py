@@ -1,4 +1,4 @@
-"""Nodes over RDMA, whether they meet through the connection manager or over TCP."""
+"""Nodes over RDMA, with the handshake through the connection manager or over TCP."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +7,7 @@ import pytest
 import ferrule
 from tests.rdma.guest.support import PATIENCE, A, B, eventually, kernel_resources
 
-each_way_to_meet = pytest.mark.parametrize(
+each_handshake = pytest.mark.parametrize(
     ("scheme", "options"),
     [("rdma://", {}), ("", {"transports": ["rdma"], "secret": b"ours"})],
     ids=["rdma", "tcp"],
@@ -21,7 +21,7 @@ def assert_joined(near, far):
         assert receiver.recv(timeout=PATIENCE) == b"hello"
 
 
-@each_way_to_meet
+@each_handshake
 def test_nodes_that_dial_at_once_keep_one_pair_of_queue_pairs(scheme, options):
     with (
         ferrule.Node(f"{scheme}{A}:0", **options) as one,

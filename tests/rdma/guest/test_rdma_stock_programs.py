@@ -118,10 +118,10 @@ def test_client_of_fi_pingpong():
 
 
 def test_server_of_fi_pingpong():
-    with socket.create_server((A, 0)) as door, libfabric.listen((A, 0)) as listener:
-        door.settimeout(PATIENCE)
-        command = [*PINGPONG, "-S", 64, "-P", door.getsockname()[1], A]
-        with program(*command, env=FABRIC) as client, door.accept()[0] as control:
+    with socket.create_server((A, 0)) as listening, libfabric.listen((A, 0)) as listener:
+        listening.settimeout(PATIENCE)
+        command = [*PINGPONG, "-S", 64, "-P", listening.getsockname()[1], A]
+        with program(*command, env=FABRIC) as client, listening.accept()[0] as control:
             name = struct.pack("=H", socket.AF_INET)
             name += struct.pack("!H4s8x", listener.address.port, socket.inet_aton(A))
             sockaddr_in = 2

@@ -10,9 +10,9 @@ from ferrule._base.errors import TransportUnavailable
 from ferrule._base.options import Options
 from ferrule._protocol.link import Link
 from ferrule._protocol.rdma_headers import FerruleHeader
-from ferrule._runtime.listening import Door
+from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import Reactor
-from ferrule._transports.opening import Invitation, Meeting, Opened
+from ferrule._transports.opening import HandshakeInfo, Invitation, Opened
 from ferrule._transports.rdma import sysfs
 
 C = TypeVar("C")
@@ -30,18 +30,18 @@ def require() -> None:
         raise TransportUnavailable(f"RDMA is not available: {reason}")
 
 
-async def invite(meeting: Meeting) -> Invitation:
+async def invite(handshake: HandshakeInfo) -> Invitation:
     require()
     from ferrule._transports.rdma import upgrade
 
-    return await upgrade.invite(meeting)
+    return await upgrade.invite(handshake)
 
 
-async def join(meeting: Meeting, details: bytes) -> Link:
+async def join(handshake: HandshakeInfo, details: bytes) -> Link:
     require()
     from ferrule._transports.rdma import upgrade
 
-    return await upgrade.join(meeting, details)
+    return await upgrade.join(handshake, details)
 
 
 async def dial(
@@ -65,7 +65,7 @@ async def listen(
     options: Options,
     finish: Callable[[Opened], C],
     discard: Callable[[C], None],
-) -> Door[C]:
+) -> Listener[C]:
     require()
     from ferrule._transports.rdma import direct
 

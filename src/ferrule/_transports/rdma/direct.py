@@ -1,4 +1,4 @@
-"""rdma:// addresses, where the two sides meet through the RDMA connection manager."""
+"""rdma:// addresses, whose handshake goes through the RDMA connection manager."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -7,12 +7,12 @@ from ferrule._base.address import Address
 from ferrule._base.options import Options
 from ferrule._protocol.link import Link
 from ferrule._protocol.rdma_headers import FerruleHeader
-from ferrule._runtime.listening import Door
+from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import Reactor
 from ferrule._transports.opening import Opened
 from ferrule._transports.rdma import linking, starting
-from ferrule._transports.rdma.doors import RdmaDoor
 from ferrule._transports.rdma.endpoints import Endpoint
+from ferrule._transports.rdma.listener import RdmaListener
 
 C = TypeVar("C")
 
@@ -39,14 +39,14 @@ async def listen(
     options: Options,
     finish: Callable[[Opened], C],
     discard: Callable[[C], None],
-) -> Door[C]:
+) -> Listener[C]:
     async def open_one(endpoint: Endpoint, private_data: bytes) -> C:
         link = await linking.accept(endpoint, private_data, options)
         with starting.closed_on_error(link):
             return finish(_opened(endpoint, link))
 
     passive = await starting.listen(reactor, address, linking.header_for(options), backlog)
-    return RdmaDoor(passive, backlog, open_one, discard)
+    return RdmaListener(passive, backlog, open_one, discard)
 
 
 def _opened(endpoint: Endpoint, link: Link) -> Opened:

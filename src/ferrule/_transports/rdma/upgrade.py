@@ -1,4 +1,4 @@
-"""Moves two ends that have met over TCP to RDMA, between the same two addresses."""
+"""Moves the two ends of a TCP handshake to RDMA, between the same two addresses."""
 
 import hmac
 
@@ -7,7 +7,7 @@ from ferrule._base.errors import ProtocolError, TransportUnavailable
 from ferrule._base.operation import Operation
 from ferrule._protocol.link import Link
 from ferrule._runtime.tasks import Job
-from ferrule._transports.opening import Meeting
+from ferrule._transports.opening import HandshakeInfo
 from ferrule._transports.rdma import linking, starting, sysfs
 from ferrule._transports.rdma.endpoints import Endpoint, Holder, Passive
 from ferrule._transports.rdma.starting import closed_on_error
@@ -16,9 +16,9 @@ from ferrule._transports.rdma.starting import closed_on_error
 class Invitation:
     """Listens on a port of its own for the one client that has the token."""
 
-    def __init__(self, meeting: Meeting, passive: Passive) -> None:
-        self._meeting, self._passive = meeting, passive
-        self._job: Job[Link] = Job(meeting.reactor, "waiting for RDMA", undo=_close_link)
+    def __init__(self, handshake: HandshakeInfo, passive: Passive) -> None:
+        self._handshake, self._passive = handshake, passive
+        self._job: Job[Link] = Job(handshake.reactor, "waiting for RDMA", undo=_close_link)
         self._request: Endpoint | None = None
         self.link: Operation[Link] = self._job
         passive.on_request = self._on_request
@@ -29,10 +29,10 @@ class Invitation:
         self._passive.close()
         if self._job.cancel() and self._request:
             # After the job has stopped; one that never began would not close it.
-            self._meeting.reactor.call_soon(self._request.close)
+            self._handshake.reactor.call_soon(self._request.close)
 
     def _on_request(self, request: Endpoint) -> None:
-        invited = hmac.compare_digest(request.private_data, self._meeting.client_token)
+        invited = hmac.compare_digest(request.private_data, self._handshake.client_token)
         if not invited or self._job.finished:
             request.reject()
             return
@@ -42,38 +42,44 @@ class Invitation:
 
     async def _accept(self, request: Endpoint) -> Link:
         with closed_on_error(request):
-            _check_device(request, self._meeting)
-            return await linking.accept(request, self._meeting.server_token, self._meeting.options)
+            _check_device(request, self._handshake)
+            return await linking.accept(
+                request, self._handshake.server_token, self._handshake.options
+            )
 
 
-async def invite(meeting: Meeting) -> Invitation:
-    here = Address(meeting.local_address.host, 0)
-    passive = await starting.listen(meeting.reactor, here, linking.header_for(meeting.options), 8)
+async def invite(handshake: HandshakeInfo) -> Invitation:
+    here = Address(handshake.local_address.host, 0)
+    passive = await starting.listen(
+        handshake.reactor, here, linking.header_for(handshake.options), 8
+    )
     with closed_on_error(passive):
-        _check_device(passive, meeting)
-        return Invitation(meeting, passive)
+        _check_device(passive, handshake)
+        return Invitation(handshake, passive)
 
 
-async def join(meeting: Meeting, details: bytes) -> Link:
+async def join(handshake: HandshakeInfo, details: bytes) -> Link:
     if len(details) != 2:
-        raise ProtocolError(f"{meeting.peer_address} sent an RDMA invitation that names no port")
-    there = Address(meeting.peer_address.host, int.from_bytes(details, "big"))
+        raise ProtocolError(f"{handshake.peer_address} sent an RDMA invitation that names no port")
+    there = Address(handshake.peer_address.host, int.from_bytes(details, "big"))
 
     def check_token(token: bytes) -> None:
-        if not hmac.compare_digest(token, meeting.server_token):
-            raise ProtocolError(f"{there} is not the program that was met over TCP")
+        if not hmac.compare_digest(token, handshake.server_token):
+            raise ProtocolError(f"{there} is not the program that answered over TCP")
 
     async def open_one(endpoint: Endpoint) -> Link:
-        _check_device(endpoint, meeting)
-        return await linking.connect(endpoint, meeting.client_token, meeting.options, check_token)
+        _check_device(endpoint, handshake)
+        return await linking.connect(
+            endpoint, handshake.client_token, handshake.options, check_token
+        )
 
-    here, header = Address(meeting.local_address.host, 0), linking.header_for(meeting.options)
-    return await starting.dial(meeting.reactor, there, here, header, open_one)
+    here, header = Address(handshake.local_address.host, 0), linking.header_for(handshake.options)
+    return await starting.dial(handshake.reactor, there, here, header, open_one)
 
 
-def _check_device(holder: Holder, meeting: Meeting) -> None:
+def _check_device(holder: Holder, handshake: HandshakeInfo) -> None:
     name = holder.device_name
-    if name and not meeting.options.takes_software_rdma and sysfs.is_software(name):
+    if name and not handshake.options.takes_software_rdma and sysfs.is_software(name):
         raise TransportUnavailable(sysfs.software_passed_over(name))
 
 

@@ -15,7 +15,8 @@ from ferrule._base.options import Options
 from ferrule._protocol.link import Link
 from ferrule._runtime.sockets import Acceptor, new_socket
 from ferrule._runtime.tasks import Job, readable
-from ferrule._transports.opening import TOKEN_SIZE, Meeting
+from ferrule._transports.opening import TOKEN_SIZE
+from ferrule._transports.opening import HandshakeInfo as Meeting
 from ferrule._transports.shm import memfd
 from ferrule._transports.shm.link import ShmLink
 from ferrule._transports.shm.ring import SIZE

@@ -95,13 +95,13 @@ class VerbsConnection(Connection):
 
 
 class Request(asynchronous.Request[C], FabricFacts):
-    """A caller that waits for an answer. It is rejected if it is dropped or its listener closes."""
+    """A client that waits for an answer. It is rejected if it is dropped or its listener closes."""
 
 
 class Listener(asynchronous.Listener[C], Generic[C]):
     """`async for` yields requests until it is closed."""
 
     async def next_request(self, *, timeout: float | None = None) -> Request[C]:
-        """Returns the caller that has waited longest."""
+        """Returns the request that has waited longest."""
         check_timeout(timeout)
         return Request(await finish(self._door.next_request(), timeout), self._wrap, self)

@@ -96,13 +96,13 @@ class VerbsConnection(Connection):
 
 
 class Request(blocking.Request[C], FabricFacts):
-    """A caller that waits for an answer. It is rejected if it is dropped or its listener closes."""
+    """A client that waits for an answer. It is rejected if it is dropped or its listener closes."""
 
 
 class Listener(blocking.Listener[C], Generic[C]):
     """Iterating yields requests until it is closed."""
 
     def next_request(self, *, timeout: float | None = None) -> Request[C]:
-        """Returns the caller that has waited longest."""
+        """Returns the request that has waited longest."""
         wrap = functools.partial(Request, wrap=self._wrap, listener=self)
         return perform[self._door.next_request, (), timeout, wrap]

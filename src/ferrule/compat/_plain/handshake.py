@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 
 from ferrule._base.address import Address
 from ferrule._base.errors import TransportUnavailable
-from ferrule._runtime.listening import Door
+from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import Reactor
 from ferrule._transports.rdma import cm, starting
-from ferrule._transports.rdma.doors import RdmaDoor
 from ferrule._transports.rdma.endpoints import Endpoint
+from ferrule._transports.rdma.listener import RdmaListener
 from ferrule._transports.rdma.plain import PlainConnection
 from ferrule._transports.rdma.receives import Receives, SharedReceives
 from ferrule.compat._plain.settings import Settings
@@ -17,14 +17,14 @@ from ferrule.compat._plain.settings import Settings
 
 async def listen(
     reactor: Reactor, address: Address, backlog: int, settings: Settings
-) -> Door[PlainConnection]:
+) -> Listener[PlainConnection]:
     async def accept(endpoint: Endpoint, private_data: bytes) -> PlainConnection:
         with prepared(endpoint, settings) as connection:
             await endpoint.accept(private_data, parameters(settings), settings.handshake_timeout)
         return connection.start()
 
     passive = await starting.listen(reactor, address, settings.header, backlog, scheme=None)
-    return RdmaDoor(passive, backlog, accept, PlainConnection.abort)
+    return RdmaListener(passive, backlog, accept, PlainConnection.abort)
 
 
 async def connect(

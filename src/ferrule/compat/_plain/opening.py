@@ -13,7 +13,7 @@ from ferrule._base.address import (
     parse_source,
 )
 from ferrule._base.options import Buffer, check_count, check_private_data
-from ferrule._runtime.listening import Door
+from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import Reactor, get_reactor
 from ferrule._runtime.tasks import Job, Task
 from ferrule._transports import rdma
@@ -25,11 +25,11 @@ if TYPE_CHECKING:
 
 def start_listen(
     address: AddressLike, backlog: int, settings: Settings
-) -> "Task[Door[PlainConnection]]":
+) -> "Task[Listener[PlainConnection]]":
     local, backlog = for_rdma(parse_address(address)), check_count("backlog", backlog)
     reactor = get_reactor()
-    job: Job[Door[PlainConnection]] = Job(
-        reactor, f"binding {local}", undo=lambda door: door.shutdown()
+    job: Job[Listener[PlainConnection]] = Job(
+        reactor, f"binding {local}", undo=lambda listener: listener.shutdown()
     )
     return job.start(_listen(reactor, local, backlog, settings))
 
@@ -49,7 +49,7 @@ def start_connect(
 
 async def _listen(
     reactor: Reactor, address: Address, backlog: int, settings: Settings
-) -> "Door[PlainConnection]":
+) -> "Listener[PlainConnection]":
     rdma.require()
     from ferrule.compat._plain import handshake
     from ferrule.compat.libfabric._xrc import listening

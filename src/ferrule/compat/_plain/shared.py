@@ -11,8 +11,8 @@ from ferrule.compat._plain.settings import check_range
 
 if TYPE_CHECKING:
     from ferrule._transports.rdma.cm import Parameters
-    from ferrule._transports.rdma.doors import RdmaCaller
     from ferrule._transports.rdma.endpoints import Endpoint
+    from ferrule._transports.rdma.listener import RdmaRequest
     from ferrule._transports.rdma.plain import PlainConnection
     from ferrule._transports.rdma.verbs import Memory
 
@@ -22,8 +22,8 @@ class FabricFacts:
 
     @property
     def _endpoint(self) -> "Endpoint":
-        caller: RdmaCaller[Any] = cast(Any, self)._caller
-        return caller.endpoint
+        request: RdmaRequest[Any] = cast(Any, self)._caller
+        return request.endpoint
 
     @property
     def device(self) -> tuple[str, int]:

@@ -38,7 +38,7 @@ class Request(asynchronous.Request[Connection], UcxRequest):
 
 class Listener(asynchronous.Listener[Connection]):
     async def next_request(self, *, timeout: float | None = None) -> Request:
-        """Returns the caller that has waited longest."""
+        """Returns the request that has waited longest."""
         check_timeout(timeout)
         return Request(await finish(self._door.next_request(), timeout), Connection, self)
 
@@ -54,8 +54,8 @@ async def listen(
     """Listens for UCX's socket connection manager at tcp://, or for its RDMA one at rdma://."""
     check_timeout(timeout)
     options = _handshake.parse_timeouts(peer_timeout, handshake_timeout)
-    door = await finish(_handshake.start_listen(address, backlog, options), timeout)
-    return Listener(door, Connection)
+    listener = await finish(_handshake.start_listen(address, backlog, options), timeout)
+    return Listener(listener, Connection)
 
 
 async def connect(

@@ -39,7 +39,7 @@ class Request(blocking.Request[Connection], UcxRequest):
 
 class Listener(blocking.Listener[Connection]):
     def next_request(self, *, timeout: float | None = None) -> Request:
-        """Returns the caller that has waited longest."""
+        """Returns the request that has waited longest."""
         wrap = functools.partial(Request, wrap=Connection, listener=self)
         return perform[self._door.next_request, (), timeout, wrap]
 

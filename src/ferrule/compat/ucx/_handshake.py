@@ -1,4 +1,4 @@
-"""What the blocking and asyncio fronts of UCX's connection managers share: all but waiting."""
+"""What the blocking and asyncio APIs of UCX's connection managers share: all but waiting."""
 
 from ferrule._base.address import (
     Address,
@@ -9,12 +9,12 @@ from ferrule._base.address import (
 )
 from ferrule._base.operation import Operation, finished
 from ferrule._base.options import Buffer, Options, check_count, check_private_data, check_seconds
-from ferrule._runtime.listening import Caller, Door
+from ferrule._runtime.listening import Listener, PendingRequest
 from ferrule._runtime.reactor import get_reactor
 from ferrule._runtime.tasks import Job, Task
 from ferrule._transports.rdma.fabric_address import FabricAddress
 from ferrule.compat.ucx._managers import manager_for
-from ferrule.compat.ucx._session import Session, SessionCaller
+from ferrule.compat.ucx._session import Session, SessionRequest
 
 DEFAULTS = Options()
 
@@ -33,11 +33,13 @@ def parse_timeouts(peer_timeout: float, handshake_timeout: float) -> Options:
     )
 
 
-def start_listen(address: AddressLike, backlog: int, options: Options) -> Task[Door[Session]]:
+def start_listen(address: AddressLike, backlog: int, options: Options) -> Task[Listener[Session]]:
     local, backlog = parse_address(address), check_count("backlog", backlog)
     manager, reactor = manager_for(local), get_reactor()
-    job: Job[Door[Session]] = Job(reactor, f"binding {local}", undo=lambda door: door.shutdown())
-    return job.start(manager.open_door(reactor, local, options, backlog))
+    job: Job[Listener[Session]] = Job(
+        reactor, f"binding {local}", undo=lambda listener: listener.shutdown()
+    )
+    return job.start(manager.open_listener(reactor, local, options, backlog))
 
 
 def start_connect(
@@ -62,18 +64,18 @@ def start_connect(
 
 
 class UcxRequest:
-    _caller: Caller[Session]
+    _caller: PendingRequest[Session]
 
     @property
     def device(self) -> tuple[str, int] | None:
         """The name of the local RDMA device, and the number of its port. None with tcp://."""
-        assert isinstance(self._caller, SessionCaller)
+        assert isinstance(self._caller, SessionRequest)
         return self._caller.device
 
     @property
     def peer_fabric_address(self) -> FabricAddress | None:
         """Where the client is on the RDMA fabric. None with tcp://."""
-        assert isinstance(self._caller, SessionCaller)
+        assert isinstance(self._caller, SessionRequest)
         return self._caller.peer_fabric_address
 
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _UNREAD_ANSWERS = 2 * STREAM_BACKLOG  # more than our own messages can account for
 _OVERDRAFT = 4  # times the handlers' backlog, for reading on to an answer that a handler awaits
-_GREETING = (State.WAITING_MAGIC, State.ACCEPTING)
+_IN_HANDSHAKE = (State.WAITING_MAGIC, State.ACCEPTING)
 
 
 def open_hub(
@@ -87,9 +87,9 @@ class Hub:
         self.closed = False
         self._streams: dict[Wire, Stream] = {}
         self._dials: dict[Wire, Job[None]] = {}
-        self._greeting: dict[Wire, Timer] = {}
+        self._handshakes: dict[Wire, Timer] = {}
         self._paused: set[Wire] = set()
-        self._acceptor = sockets.Acceptor(reactor, sock, self._on_caller, self._drop_oldest_caller)
+        self._acceptor = sockets.Acceptor(reactor, sock, self._on_client, self._drop_oldest_client)
         reactor.resources.add(self)
 
     def connect(self, device_address: Buffer, iface_address: Buffer) -> Task[Sender]:
@@ -239,17 +239,17 @@ class Hub:
             self._attach(wire, sock, inbound=False)
             self.matcher.dialed(wire)
 
-    def _on_caller(self, sock: socket.socket, sockaddr: tuple[Any, ...]) -> None:
+    def _on_client(self, sock: socket.socket, sockaddr: tuple[Any, ...]) -> None:
         wire = Wire(sockets.address_of(sockaddr))
         self._attach(wire, sock, inbound=True)
         self.matcher.accepted(wire)
         limit = self.options.handshake_timeout
-        self._greeting[wire] = self.reactor.call_later(
+        self._handshakes[wire] = self.reactor.call_later(
             limit, lambda: self._refuse(wire, f"it sent no request within {limit:g} s")
         )
 
-    def _drop_oldest_caller(self) -> None:
-        if wire := next(iter(self._greeting), None):
+    def _drop_oldest_client(self) -> None:
+        if wire := next(iter(self._handshakes), None):
             self._refuse(wire, "it had sent no request when descriptors ran out")
 
     def _attach(self, wire: Wire, sock: socket.socket, *, inbound: bool) -> None:
@@ -275,7 +275,7 @@ class Hub:
         except Error as error:
             self._refuse(wire, str(error))
             return
-        if wire.state not in _GREETING and (timer := self._greeting.pop(wire, None)):
+        if wire.state not in _IN_HANDSHAKE and (timer := self._handshakes.pop(wire, None)):
             timer.cancel()
         if brought_messages and self.handlers.full:
             self._paused.add(wire)
@@ -297,7 +297,7 @@ class Hub:
 
     def _discard(self, wire: Wire) -> None:
         self._paused.discard(wire)
-        if timer := self._greeting.pop(wire, None):
+        if timer := self._handshakes.pop(wire, None):
             timer.cancel()
         if stream := self._streams.pop(wire, None):
             stream.close()

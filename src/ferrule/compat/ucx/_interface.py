@@ -1,4 +1,4 @@
-"""What the blocking and asyncio fronts of UCX's TCP transport have in common: all but waiting."""
+"""What the blocking and asyncio APIs of UCX's TCP transport have in common: all but waiting."""
 
 import weakref
 from typing import TYPE_CHECKING

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from ferrule._base.address import Address
 from ferrule._base.options import Options
-from ferrule._runtime.listening import Door
+from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import Reactor
 from ferrule.compat.ucx import _rdmacm, _sockcm
 from ferrule.compat.ucx._session import Session
@@ -13,10 +13,10 @@ from ferrule.compat.ucx._session import Session
 class Manager(Protocol):
     MAX_PRIVATE_DATA: int  # checked before `dial` is called
 
-    async def open_door(
+    async def open_listener(
         self, reactor: Reactor, address: Address, options: Options, backlog: int
-    ) -> Door[Session]:
-        """In a job. The door announces `SessionCaller`s, and its address keeps the scheme."""
+    ) -> Listener[Session]:
+        """In a job. The listener announces `SessionRequest`s, and its address keeps the scheme."""
 
     async def dial(
         self,

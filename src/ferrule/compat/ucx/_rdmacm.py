@@ -2,7 +2,7 @@
 
 from ferrule._base.address import Address
 from ferrule._base.options import Options
-from ferrule._runtime.listening import Door
+from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import Reactor
 from ferrule._transports import rdma
 from ferrule._transports.rdma.ucx_header import UcxHeader
@@ -11,13 +11,13 @@ from ferrule.compat.ucx._session import Session
 MAX_PRIVATE_DATA = UcxHeader.room.connect
 
 
-async def open_door(
+async def open_listener(
     reactor: Reactor, address: Address, options: Options, backlog: int
-) -> Door[Session]:
+) -> Listener[Session]:
     rdma.require()
     from ferrule.compat.ucx import _rdmacm_session
 
-    return await _rdmacm_session.open_door(reactor, address, options, backlog)
+    return await _rdmacm_session.open_listener(reactor, address, options, backlog)
 
 
 async def dial(

@@ -2,14 +2,14 @@
 
 from ferrule._base.address import Address
 from ferrule._base.options import Options
-from ferrule._runtime.listening import Door
+from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import Reactor
 from ferrule._transports.rdma import cm, starting, verbs
-from ferrule._transports.rdma.doors import RdmaCaller, RdmaDoor
 from ferrule._transports.rdma.endpoints import Endpoint
+from ferrule._transports.rdma.listener import RdmaListener, RdmaRequest
 from ferrule._transports.rdma.rdmacm import Cause
 from ferrule._transports.rdma.ucx_header import UcxHeader
-from ferrule.compat.ucx._session import Session, SessionCaller
+from ferrule.compat.ucx._session import Session, SessionRequest
 
 
 class RdmaSession(Session):
@@ -36,27 +36,27 @@ class RdmaSession(Session):
         self.end(None if clean else self._endpoint.error)
 
 
-class UcxCaller(RdmaCaller[Session], SessionCaller):
-    def __init__(self, door: RdmaDoor[Session], endpoint: Endpoint) -> None:
-        super().__init__(door, endpoint)
+class RdmaSessionRequest(RdmaRequest[Session], SessionRequest):
+    def __init__(self, listener: RdmaListener[Session], endpoint: Endpoint) -> None:
+        super().__init__(listener, endpoint)
         self.device = endpoint.device.name, endpoint.port_number
         self.peer_fabric_address = endpoint.fabric_address
 
 
-class UcxDoor(RdmaDoor[Session]):
-    def make_caller(self, endpoint: Endpoint) -> UcxCaller:
-        return UcxCaller(self, endpoint)
+class UcxListener(RdmaListener[Session]):
+    def make_request(self, endpoint: Endpoint) -> RdmaSessionRequest:
+        return RdmaSessionRequest(self, endpoint)
 
 
-async def open_door(
+async def open_listener(
     reactor: Reactor, address: Address, options: Options, backlog: int
-) -> Door[Session]:
+) -> Listener[Session]:
     async def accept(endpoint: Endpoint, private_data: bytes) -> Session:
         await endpoint.accept(private_data, _parameters(endpoint), options.handshake_timeout)
         return RdmaSession(endpoint, confirmed=True)
 
     passive = await starting.listen(reactor, address, UcxHeader(), backlog)
-    return UcxDoor(passive, backlog, accept, lambda session: session.end())
+    return UcxListener(passive, backlog, accept, lambda session: session.end())
 
 
 async def dial(

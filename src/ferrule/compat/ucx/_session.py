@@ -5,7 +5,7 @@ import abc
 from ferrule._base.address import Address
 from ferrule._base.errors import Closed, Error, fresh_copy
 from ferrule._base.operation import Operation
-from ferrule._runtime.listening import Caller
+from ferrule._runtime.listening import PendingRequest
 from ferrule._runtime.reactor import Reactor, log
 from ferrule._runtime.tasks import Job, Task, outcome, submit, when_finished
 from ferrule._transports.rdma.fabric_address import FabricAddress
@@ -117,7 +117,7 @@ class Session(abc.ABC):
             task.fail(self._error)
 
 
-class SessionCaller(Caller[Session]):
+class SessionRequest(PendingRequest[Session]):
     """Its `send_accept` returns once the client has confirmed."""
 
     device: tuple[str, int] | None = None

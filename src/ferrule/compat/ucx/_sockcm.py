@@ -11,7 +11,7 @@ from ferrule._base.address import Address
 from ferrule._base.errors import PeerLost, ProtocolError, Rejected, printable
 from ferrule._base.options import Options
 from ferrule._runtime import sockets
-from ferrule._runtime.listening import Door
+from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import READABLE, Reactor, log
 from ferrule._runtime.tasks import Job, outcome, readable, when_finished
 from ferrule._transports.tcp import keep_alive
@@ -21,7 +21,7 @@ from ferrule.compat.ucx._frames import (
     SOCKCM_REJECTED,
     pack_sockcm,
 )
-from ferrule.compat.ucx._session import Session, SessionCaller
+from ferrule.compat.ucx._session import Session, SessionRequest
 
 MAX_PRIVATE_DATA = SOCKCM_MAX_DATA
 
@@ -109,21 +109,23 @@ class _Session(Session):
             self.end(error.with_traceback(None))
 
 
-class _Caller(SessionCaller):
+class _Request(SessionRequest):
     max_accept_data = max_reject_data = MAX_PRIVATE_DATA
 
-    def __init__(self, door: "_Door", sock: socket.socket, peer: Address, data: bytes) -> None:
-        super().__init__(door, peer, data)
-        self._sock, self._patience = sock, door.options.handshake_timeout
-        door.reactor.watch(sock.fileno(), READABLE, self._on_readable)
+    def __init__(
+        self, listener: "_Listener", sock: socket.socket, peer: Address, data: bytes
+    ) -> None:
+        super().__init__(listener, peer, data)
+        self._sock, self._confirm_timeout = sock, listener.options.handshake_timeout
+        listener.reactor.watch(sock.fileno(), READABLE, self._on_readable)
 
     async def send_accept(self, private_data: bytes) -> Session:
-        reactor, sock, peer = self.door.reactor, self._sock, self.peer_address
+        reactor, sock, peer = self.listener.reactor, self._sock, self.peer_address
         reactor.unwatch(sock.fileno())
         _send(sock, private_data)
         job: Job[bytes] = Job(reactor, f"waiting for {peer} to confirm (handshake_timeout)")
         try:
-            await outcome(job.start(_receive(sock, peer, "confirmation")), self._patience)
+            await outcome(job.start(_receive(sock, peer, "confirmation")), self._confirm_timeout)
             return _Session(reactor, sock, peer, self.private_data, confirmed=True)
         except BaseException:
             reactor.call_soon(sock.close)  # once the job has let go of it
@@ -143,22 +145,22 @@ class _Caller(SessionCaller):
             self.withdraw(error.with_traceback(None))
 
     def _release(self) -> None:
-        self.door.reactor.unwatch(self._sock.fileno())
+        self.listener.reactor.unwatch(self._sock.fileno())
         self._sock.close()
 
 
-class _Door(Door[Session]):
+class _Listener(Listener[Session]):
     def __init__(
         self, reactor: Reactor, sock: socket.socket, options: Options, backlog: int
     ) -> None:
         super().__init__(reactor, sockets.address_of(sock.getsockname(), "tcp"), backlog)
         self.options = options
-        self._greetings: dict[socket.socket, Job[bytes]] = {}
-        self._acceptor = sockets.Acceptor(reactor, sock, self._on_caller, self._drop_oldest)
+        self._handshakes: dict[socket.socket, Job[bytes]] = {}
+        self._acceptor = sockets.Acceptor(reactor, sock, self._on_client, self._drop_oldest)
 
     def stop_listening(self) -> None:
         self._acceptor.close()
-        for job in self._greetings.values():
+        for job in self._handshakes.values():
             job.cancel()
 
     def discard(self, connection: Session) -> None:
@@ -170,38 +172,38 @@ class _Door(Door[Session]):
         else:
             self._acceptor.resume()
 
-    def _on_caller(self, sock: socket.socket, sockaddr: tuple[Any, ...]) -> None:
+    def _on_client(self, sock: socket.socket, sockaddr: tuple[Any, ...]) -> None:
         keep_alive(sock.fileno(), self.options.peer_timeout)
         peer = sockets.address_of(sockaddr, "tcp")
         job: Job[bytes] = Job(self.reactor, f"waiting for the request of {peer}")
-        self._greetings[sock] = job.start(_receive(sock, peer, "request"))
+        self._handshakes[sock] = job.start(_receive(sock, peer, "request"))
         limit = self.options.handshake_timeout
 
         def expire() -> None:
             log.info("%s: it sent no request within %g s", peer, limit)
             job.cancel()
 
-        def greeted() -> None:
+        def received() -> None:
             timer.cancel()
-            del self._greetings[sock]
+            del self._handshakes[sock]
             if job.error is None:
-                self.announce(_Caller(self, sock, peer, job.value))
+                self.announce(_Request(self, sock, peer, job.value))
             else:
                 log.info("%s: turned away: %s", peer, job.error)
                 self.reactor.call_soon(sock.close)  # once the job has let go of it
 
         timer = self.reactor.call_later(limit, expire)
-        when_finished(self.reactor, job, greeted)
+        when_finished(self.reactor, job, received)
 
     def _drop_oldest(self) -> None:
-        if job := next(iter(self._greetings.values()), None):
+        if job := next(iter(self._handshakes.values()), None):
             job.cancel()
 
 
-async def open_door(
+async def open_listener(
     reactor: Reactor, address: Address, options: Options, backlog: int
-) -> Door[Session]:
-    return _Door(reactor, await sockets.bind(reactor, address, backlog), options, backlog)
+) -> Listener[Session]:
+    return _Listener(reactor, await sockets.bind(reactor, address, backlog), options, backlog)
 
 
 async def dial(

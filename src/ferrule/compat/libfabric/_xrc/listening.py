@@ -9,12 +9,12 @@ from collections.abc import Callable
 
 from ferrule._base.address import Address
 from ferrule._base.errors import ProtocolError
-from ferrule._runtime.listening import Door
+from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import Reactor, log
 from ferrule._runtime.tasks import outcome
 from ferrule._transports.rdma import cm, sidr, starting, sysfs, verbs, xrc
-from ferrule._transports.rdma.doors import RdmaCaller, RdmaDoor
 from ferrule._transports.rdma.endpoints import Endpoint, Passive
+from ferrule._transports.rdma.listener import RdmaListener, RdmaRequest
 from ferrule._transports.rdma.plain import PlainConnection
 from ferrule._transports.rdma.rdmacm import PortSpace
 from ferrule.compat._plain.settings import Settings
@@ -101,22 +101,22 @@ async def open_gate(reactor: Reactor, address: Address, backlog: int) -> Gate:
                 raise
 
 
-class XrcCaller(RdmaCaller[PlainConnection]):
-    door: "XrcDoor"
+class XrcRequest(RdmaRequest[PlainConnection]):
+    listener: "XrcListener"
 
     def send_reject(self, private_data: bytes) -> None:
-        remember(self.door.gate.answers, self.endpoint, private_data, None)
+        remember(self.listener.gate.answers, self.endpoint, private_data, None)
         super().send_reject(private_data)
 
 
-class XrcDoor(RdmaDoor[PlainConnection]):
+class XrcListener(RdmaListener[PlainConnection]):
     def __init__(self, gate: Gate, backlog: int, settings: Settings) -> None:
         self.gate, self._settings = gate, settings
         super().__init__(gate.connected, backlog, self._accept, PlainConnection.abort)
         gate.connected.on_request, gate.on_original = gate.on_request, self.on_request
 
-    def make_caller(self, endpoint: Endpoint) -> XrcCaller:
-        return XrcCaller(self, endpoint)
+    def make_request(self, endpoint: Endpoint) -> XrcRequest:
+        return XrcRequest(self, endpoint)
 
     def stop_listening(self) -> None:
         self.gate.close()
@@ -131,8 +131,8 @@ class XrcDoor(RdmaDoor[PlainConnection]):
 
 async def listen(
     reactor: Reactor, address: Address, backlog: int, settings: Settings
-) -> Door[PlainConnection]:
-    return XrcDoor(await open_gate(reactor, address, backlog), backlog, settings)
+) -> Listener[PlainConnection]:
+    return XrcListener(await open_gate(reactor, address, backlog), backlog, settings)
 
 
 async def connect(

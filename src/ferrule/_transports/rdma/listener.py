@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
-from ferrule._runtime.listening import Caller, Door
+from ferrule._runtime.listening import Listener, PendingRequest
 from ferrule._runtime.reactor import log
 from ferrule._transports.rdma.endpoints import Endpoint, Passive
 from ferrule._transports.rdma.starting import closed_on_error
@@ -11,18 +11,18 @@ from ferrule._transports.rdma.starting import closed_on_error
 C = TypeVar("C")
 
 
-class RdmaCaller(Caller[C], Generic[C]):
-    door: "RdmaDoor[C]"
+class RdmaRequest(PendingRequest[C], Generic[C]):
+    listener: "RdmaListener[C]"
 
-    def __init__(self, door: "RdmaDoor[C]", endpoint: Endpoint) -> None:
-        super().__init__(door, endpoint.peer_address, endpoint.private_data)
+    def __init__(self, listener: "RdmaListener[C]", endpoint: Endpoint) -> None:
+        super().__init__(listener, endpoint.peer_address, endpoint.private_data)
         self.endpoint = endpoint
         _, self.max_accept_data, self.max_reject_data = endpoint.header.room
 
     async def send_accept(self, private_data: bytes) -> C:
         with closed_on_error(self.endpoint):
             self.endpoint.when_ended(lambda: None)  # from here on the accept reports that
-            return await self.door.open(self.endpoint, private_data)
+            return await self.listener.open(self.endpoint, private_data)
 
     def send_reject(self, private_data: bytes) -> None:
         self.endpoint.reject(private_data)
@@ -33,7 +33,7 @@ class RdmaCaller(Caller[C], Generic[C]):
         self.withdraw(self.endpoint.error)
 
 
-class RdmaDoor(Door[C], Generic[C]):
+class RdmaListener(Listener[C], Generic[C]):
     """`open` accepts a request with the given private data, and makes the connection."""
 
     def __init__(
@@ -53,12 +53,12 @@ class RdmaDoor(Door[C], Generic[C]):
             log.info("%s: refused, as the backlog is full", endpoint.peer_address)
             endpoint.reject(busy=True)
             return
-        caller = self.make_caller(endpoint)
-        endpoint.when_ended(caller.lost)
-        self.announce(caller)
+        request = self.make_request(endpoint)
+        endpoint.when_ended(request.lost)
+        self.announce(request)
 
-    def make_caller(self, endpoint: Endpoint) -> RdmaCaller[C]:
-        return RdmaCaller(self, endpoint)
+    def make_request(self, endpoint: Endpoint) -> RdmaRequest[C]:
+        return RdmaRequest(self, endpoint)
 
     def stop_listening(self) -> None:
         self.passive.close()

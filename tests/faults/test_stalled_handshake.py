@@ -1,4 +1,4 @@
-"""The other side falls silent at any byte of the greeting."""
+"""The other side falls silent at any byte of the handshake."""
 
 import contextlib
 import logging
@@ -22,19 +22,23 @@ class Relay:
     """Passes one connection on, but only `limit` bytes of what one side says."""
 
     def __init__(self, server_address, muted, limit):
-        self._door = socket.create_server(("127.0.0.1", 0))
-        self.address = self._door.getsockname()
+        self._listening = socket.create_server(("127.0.0.1", 0))
+        self.address = self._listening.getsockname()
         self.reached_limit = False
         self.done = background(self._run, server_address, muted, limit)
 
     def stop_waiting(self):
         """For a client that timed out before it had even dialed."""
         with contextlib.suppress(OSError):
-            self._door.shutdown(socket.SHUT_RDWR)
+            self._listening.shutdown(socket.SHUT_RDWR)
 
     def _run(self, server_address, muted, left):
         """Returns the side that hung up first."""
-        with self._door, self._door.accept()[0] as client, by_hand.dial(server_address) as server:
+        with (
+            self._listening,
+            self._listening.accept()[0] as client,
+            by_hand.dial(server_address) as server,
+        ):
             sides = {client: ("client", server), server: ("server", client)}
             poller = select.poll()
             for sock in sides:
