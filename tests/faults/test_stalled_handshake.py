@@ -108,7 +108,7 @@ def test_client_times_out_naming_the_step_wherever_the_server_stalls(front, tran
 def test_server_drops_a_client_that_stalls_and_logs_the_step(front, transport, caplog):
     caplog.set_level(logging.INFO, "ferrule")
     options = {"transports": [transport], "secret": SECRET}
-    length = {"tcp": 85, "shm": 123}[transport]  # of all that the client says
+    length = {"tcp": 87, "shm": 125}[transport]  # of all that the client says
     before = sockets()
     with front.listen(kit.LOOPBACK, handshake_timeout=1, **options) as listener:
         relays = [Relay(listener.address, "client", limit) for limit in range(length)]
