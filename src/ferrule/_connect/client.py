@@ -56,8 +56,7 @@ async def dial(
     set_step: Callable[[str], None],
 ) -> Opened:
     usable, obstacles = _usable_transports(address, options)
-    set_step(f"opening a TCP connection to {address!s}")
-    sock, peer = await sockets.dial(reactor, address, source)
+    sock, peer = await sockets.dial(reactor, address, source, set_step)
     client = _Client(reactor, sock, peer, options, is_server=False)
     client.passed_over = obstacles
     try:

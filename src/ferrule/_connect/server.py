@@ -178,14 +178,14 @@ class TcpListener(Listener[C], Generic[C]):
     def __init__(
         self,
         reactor: Reactor,
-        sock: socket.socket,
+        socks: list[socket.socket],
         scheme: str | None,
         backlog: int,
         options: Options,
         finish: Callable[[Opened], C],
         discard: Callable[[C], None],
     ) -> None:
-        super().__init__(reactor, sockets.address_of(sock.getsockname(), scheme), backlog)
+        super().__init__(reactor, sockets.address_of(socks[0].getsockname(), scheme), backlog)
         self.finish, self._discard, self._options = finish, discard, options
         self._handshakes: dict[Job[None], tuple[float, _Server]] = {}  # oldest first
         self._timer: Timer | None = None
@@ -193,7 +193,7 @@ class TcpListener(Listener[C], Generic[C]):
         self._warnings: dict[type, ThrottledWarning] = {
             kind: ThrottledWarning() for kind in (AuthenticationError, VersionMismatch)
         }
-        self._acceptor = sockets.Acceptor(reactor, sock, self._on_client, self._on_exhausted)
+        self._acceptor = sockets.Acceptor(reactor, socks, self._on_client, self._on_exhausted)
 
     def discard(self, connection: C) -> None:
         self._discard(connection)
@@ -277,6 +277,7 @@ async def open_tcp_listener(
         obstacles = [upgrade_to(name).obstacle(options) for name in options.transports]
         if all(obstacles):
             raise TransportUnavailable(f"cannot listen on {address}: {obstacles[0]}")
-    sock = await sockets.bind(reactor, address, backlog)
-    keep_alive(sock.fileno(), options.peer_timeout)  # accepted sockets inherit it
-    return TcpListener(reactor, sock, address.scheme, backlog, options, finish, discard)
+    socks = await sockets.bind(reactor, address, backlog, dualstack_ipv6=options.dualstack_ipv6)
+    for sock in socks:
+        keep_alive(sock.fileno(), options.peer_timeout)  # accepted sockets inherit it
+    return TcpListener(reactor, socks, address.scheme, backlog, options, finish, discard)

@@ -1,6 +1,7 @@
 """A messenger's sending half: numbers each message and repeats it until it has a receipt."""
 
 import contextlib
+import functools
 import os
 from collections import OrderedDict
 
@@ -8,7 +9,7 @@ from ferrule._base.address import Address
 from ferrule._base.errors import PeerLost, Rejected
 from ferrule._runtime.reactor import Reactor, log
 from ferrule._runtime.tasks import outcome, sleep
-from ferrule._transports.rdma import sidr
+from ferrule._transports.rdma import sidr, starting
 from ferrule._transports.rdma.endpoints import Endpoint
 from ferrule._transports.rdma.rdmacm import Cause, PortSpace, State
 from ferrule.sidr._pacing import Countdown, Pacer
@@ -83,6 +84,25 @@ class Sender:
 
     async def _try(self, address: Address, data: bytes, wait: float) -> Receipt | None:
         """Returns None if `wait` seconds pass between sending and the receipt."""
+        resolved = False
+
+        async def ask(endpoint: Endpoint) -> Receipt | None:
+            nonlocal resolved
+            resolved = True
+            with contextlib.closing(endpoint):
+                return await self._ask(endpoint, address, data, wait)
+
+        new = functools.partial(Endpoint, self._reactor, MessageHeader(), PortSpace.UDP, None)
+        try:
+            return await starting.reach(self._reactor, address, self._source, new, ask)
+        except PeerLost as error:
+            if resolved:
+                raise
+            raise _Unresolved(*error.args) from None
+
+    async def _ask(
+        self, endpoint: Endpoint, address: Address, data: bytes, wait: float
+    ) -> Receipt | None:
         expired = False
 
         def expire() -> None:
@@ -90,16 +110,10 @@ class Sender:
             if expired := endpoint.machine.state is State.CONNECTING:
                 endpoint.end(Cause.UNREACHABLE)
 
-        endpoint = Endpoint(self._reactor, MessageHeader(), PortSpace.UDP, None)
-        with contextlib.closing(endpoint):
-            try:
-                await endpoint.resolve(address, self._source)
-            except PeerLost as error:
-                raise _Unresolved(*error.args) from None
-            try:
-                with contextlib.closing(Countdown(self._reactor, wait, expire)):
-                    return Receipt.unpack(await sidr.ask(endpoint, data), address)
-            except PeerLost:
-                if expired:
-                    return None
-                raise
+        try:
+            with contextlib.closing(Countdown(self._reactor, wait, expire)):
+                return Receipt.unpack(await sidr.ask(endpoint, data), address)
+        except PeerLost:
+            if expired:
+                return None
+            raise

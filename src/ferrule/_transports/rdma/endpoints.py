@@ -138,6 +138,19 @@ class Passive(Holder):
     """Hands over each request that it can make sense of, and rejects the others."""
 
     on_request: Callable[["Endpoint"], object]
+    others: tuple["Passive", ...] = ()
+
+    def include(self, other: "Passive") -> None:
+        """Takes the requests of one that listens at another address, and closes it with itself."""
+        self.others += (other,)
+        other.on_request = lambda request: self.on_request(request)  # which may be set later
+        other.when_ended(other.close)
+
+    def _free(self) -> None:
+        others, self.others = self.others, ()
+        for other in others:
+            other.close()
+        super()._free()
 
     def listen(self, backlog: int) -> None:
         """Set `on_request` before this turn of the service thread ends."""
@@ -207,14 +220,13 @@ class Endpoint(Holder):
         source: Address | None = None,
         set_step: Callable[[str], None] = lambda step: None,
     ) -> None:
-        """Finds the device and the route."""
+        """Finds the device and the route. Both addresses are numeric."""
         self.peer_address = Address(address.host, address.port, self.scheme)
         set_step(f"resolving the address of {address}")
-        target, origin = await sockaddr.resolve_pair(address, source)
-        if origin:
-            self.bind(origin)
+        if source:
+            self.bind(sockaddr.pack(source))
         self._begin(Call.RESOLVE)
-        self._tries = [(target, timeout) for timeout in ADDRESS_TIMEOUTS_MS]
+        self._tries = [(sockaddr.pack(address), timeout) for timeout in ADDRESS_TIMEOUTS_MS]
         self._attempt(self.id.resolve_address, *self._tries.pop(0))
         await self._leave(State.RESOLVING_ADDRESS)
         self._note_device()

@@ -1,20 +1,20 @@
 """Between addresses and the bytes of a `struct sockaddr`."""
 
-import errno
 import socket
 import struct
 
 from ferrule._base.address import Address
 from ferrule._runtime import sockets
+from ferrule._runtime.resolving import family_of, sockaddr_of
 
 _FAMILY = struct.Struct("=H")
 _SCOPE = struct.Struct("=I")
 
 
-def pack(endpoint: sockets.Endpoint) -> bytes:
-    family, (host, port, *extra) = endpoint
+def pack(numeric: Address) -> bytes:
+    family, (host, port, *extra) = family_of(numeric), sockaddr_of(numeric)
     start: bytes = _FAMILY.pack(family) + port.to_bytes(2, "big")
-    packed = socket.inet_pton(family, host.partition("%")[0])
+    packed = socket.inet_pton(family, host)
     if family == socket.AF_INET:
         return start + packed + bytes(8)
     return start + bytes(4) + packed + _SCOPE.pack(extra[1])
@@ -35,21 +35,6 @@ def as_gid(raw: bytes) -> bytes:
     if _FAMILY.unpack_from(raw)[0] == socket.AF_INET6:
         return raw[8:24]
     return bytes(10) + b"\xff\xff" + raw[4:8]
-
-
-async def resolve_pair(address: Address, source: Address | None) -> tuple[bytes, bytes | None]:
-    """In a job: a destination, and a source of the same family."""
-    targets = await sockets.resolve(address)
-    if source is None:
-        return pack(targets[0]), None
-    sources = dict(await sockets.resolve(source))
-    for family, target in targets:
-        if family in sources:
-            return pack((family, target)), pack((family, sources[family]))
-    raise OSError(
-        errno.EAFNOSUPPORT,
-        f"cannot connect to {address}: source {source} is not of that address family",
-    )
 
 
 def without_port(packed: bytes) -> bytes:

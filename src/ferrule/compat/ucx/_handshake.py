@@ -1,5 +1,7 @@
 """What the blocking and asyncio APIs of UCX's connection managers share: all but waiting."""
 
+import functools
+
 from ferrule._base.address import (
     Address,
     AddressLike,
@@ -55,12 +57,14 @@ def start_connect(
     reactor = get_reactor()
 
     async def connect() -> Session:
-        session = await manager.dial(reactor, target, options, data, origin)
+        session = await manager.dial(reactor, target, options, data, origin, set_step)
         if confirm:
             session.confirm_now()
         return session
 
-    return Job(reactor, f"connecting to {target}", undo=Session.end).start(connect())
+    job: Job[Session] = Job(reactor, f"connecting to {target}", undo=Session.end)
+    set_step = functools.partial(setattr, job, "step")
+    return job.start(connect())
 
 
 class UcxRequest:

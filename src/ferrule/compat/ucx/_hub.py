@@ -38,7 +38,9 @@ def open_hub(
     reactor = get_reactor()
 
     async def bind() -> Hub:
-        sock = await sockets.bind(reactor, parsed, BACKLOG)
+        sock, *others = await sockets.bind(reactor, parsed, BACKLOG)
+        for other in others:  # UCX's peers know each other by one address
+            other.close()
         try:
             return Hub(reactor, sock, options, loop)
         except BaseException:

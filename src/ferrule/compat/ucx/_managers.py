@@ -1,5 +1,6 @@
 """What each of UCX's connection managers provides, and which one an address chooses."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from ferrule._base.address import Address
@@ -25,6 +26,7 @@ class Manager(Protocol):
         options: Options,
         private_data: bytes,
         source: Address | None,
+        set_step: Callable[[str], None],
     ) -> Session:
         """In a job: a session that the server has accepted and we have not yet confirmed."""
 

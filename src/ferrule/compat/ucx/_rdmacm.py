@@ -1,5 +1,7 @@
 """UCX's rdmacm connection manager, for rdma:// addresses. Importing this loads no rdma-core."""
 
+from collections.abc import Callable
+
 from ferrule._base.address import Address
 from ferrule._base.options import Options
 from ferrule._runtime.listening import Listener
@@ -26,8 +28,9 @@ async def dial(
     options: Options,
     private_data: bytes,
     source: Address | None,
+    set_step: Callable[[str], None],
 ) -> Session:
     rdma.require()
     from ferrule.compat.ucx import _rdmacm_session
 
-    return await _rdmacm_session.dial(reactor, address, private_data, source)
+    return await _rdmacm_session.dial(reactor, address, private_data, source, set_step)

@@ -1,5 +1,7 @@
 """UCX's handshake on the RDMA connection manager. Its queue pair only supplies a number."""
 
+from collections.abc import Callable
+
 from ferrule._base.address import Address
 from ferrule._base.options import Options
 from ferrule._runtime.listening import Listener
@@ -60,13 +62,17 @@ async def open_listener(
 
 
 async def dial(
-    reactor: Reactor, address: Address, private_data: bytes, source: Address | None
+    reactor: Reactor,
+    address: Address,
+    private_data: bytes,
+    source: Address | None,
+    set_step: Callable[[str], None],
 ) -> Session:
     async def ask(endpoint: Endpoint) -> Session:
         await endpoint.connect(private_data, _parameters(endpoint))
         return RdmaSession(endpoint, confirmed=False)
 
-    return await starting.dial(reactor, address, source, UcxHeader(), ask)
+    return await starting.dial(reactor, address, source, UcxHeader(), ask, set_step)
 
 
 def _parameters(endpoint: Endpoint) -> cm.Parameters:

@@ -5,6 +5,7 @@ Each step waits for the one before. A real server aborts on a confirmation that 
 
 import contextlib
 import socket
+from collections.abc import Callable
 from typing import Any
 
 from ferrule._base.address import Address
@@ -151,12 +152,12 @@ class _Request(SessionRequest):
 
 class _Listener(Listener[Session]):
     def __init__(
-        self, reactor: Reactor, sock: socket.socket, options: Options, backlog: int
+        self, reactor: Reactor, socks: list[socket.socket], options: Options, backlog: int
     ) -> None:
-        super().__init__(reactor, sockets.address_of(sock.getsockname(), "tcp"), backlog)
+        super().__init__(reactor, sockets.address_of(socks[0].getsockname(), "tcp"), backlog)
         self.options = options
         self._handshakes: dict[socket.socket, Job[bytes]] = {}
-        self._acceptor = sockets.Acceptor(reactor, sock, self._on_client, self._drop_oldest)
+        self._acceptor = sockets.Acceptor(reactor, socks, self._on_client, self._drop_oldest)
 
     def stop_listening(self) -> None:
         self._acceptor.close()
@@ -212,11 +213,13 @@ async def dial(
     options: Options,
     private_data: bytes,
     source: Address | None,
+    set_step: Callable[[str], None],
 ) -> Session:
-    sock, reached = await sockets.dial(reactor, address, source)
+    sock, reached = await sockets.dial(reactor, address, source, set_step)
     try:
         keep_alive(sock.fileno(), options.peer_timeout)
         peer = Address(reached.host, reached.port, "tcp")
+        set_step(f"waiting for {peer} to accept")
         _send(sock, private_data)
         return _Session(reactor, sock, peer, await _receive(sock, peer, "answer"), confirmed=False)
     except BaseException:

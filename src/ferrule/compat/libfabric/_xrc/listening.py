@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import time
 import weakref
@@ -92,8 +93,11 @@ async def open_gate(reactor: Reactor, address: Address, backlog: int) -> Gate:
             with starting.closed_on_error(connected):
                 names = [connected.device_name] if connected.device_name else sysfs.names()
                 sharing.require(*map(connected.manager.device, names))
-                # The address is numeric, so this does not pause and no request comes meanwhile.
+                # The addresses are numeric, so this does not pause and no request comes meanwhile.
                 shared = await sidr.listen(reactor, connected.local_address, XrcHeader())
+                with starting.closed_on_error(shared):
+                    for other in connected.others:
+                        shared.include(await sidr.listen(reactor, other.local_address, XrcHeader()))
                 return Gate(connected, shared)
         except OSError as error:
             tries += 1
@@ -145,16 +149,20 @@ async def connect(
 ) -> PlainConnection:
     """Each connection listens on a port of its own for as long as it lasts, since libfabric takes
     a second service-id request that names the same port for a repeat of the first."""
-    setup = Negotiation(reactor, settings, address, State.DIALING)
-    with starting.closed_on_error(setup):
-        with contextlib.closing(Endpoint(reactor, XrcHeader(), scheme=None)) as scout:
-            await scout.resolve(address, source, set_step)
-            setup.prepare(scout)
-        local = Address(scout.local_address.host, source.port if source else 0)
-        gate = setup.hold(await open_gate(reactor, Address(local.host, 0), 1024))
-        setup.port, setup.answers = gate.connected.local_address.port, gate.answers
-        tag = int.from_bytes(os.urandom(4)) >> 1  # to libfabric, all ones means no tag
-        gate.awaited[tag] = setup.reciprocal_asked
-        setup.peer = scout.peer_address
-        setup.dial(local, tag, private_data)
-        return await outcome(setup.done)
+
+    async def negotiate(scout: Endpoint) -> PlainConnection:
+        setup = Negotiation(reactor, settings, address, State.DIALING)
+        with starting.closed_on_error(setup):
+            with contextlib.closing(scout):
+                setup.prepare(scout)
+            local = Address(scout.local_address.host, source.port if source else 0)
+            gate = setup.hold(await open_gate(reactor, Address(local.host, 0), 1024))
+            setup.port, setup.answers = gate.connected.local_address.port, gate.answers
+            tag = int.from_bytes(os.urandom(4)) >> 1  # to libfabric, all ones means no tag
+            gate.awaited[tag] = setup.reciprocal_asked
+            setup.peer = scout.peer_address
+            setup.dial(local, tag, private_data)
+            return await outcome(setup.done)
+
+    new_scout = functools.partial(Endpoint, reactor, XrcHeader(), scheme=None)
+    return await starting.reach(reactor, address, source, new_scout, negotiate, set_step)
