@@ -7,8 +7,10 @@ expects that a write never waits for the reader.
 
 import asyncio
 import contextlib
+import errno
 import inspect
 import logging
+import os
 import sys
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -25,7 +27,7 @@ from distributed.comm.core import (
 )
 from distributed.comm.tcp import TCPBackend
 from distributed.comm.utils import ensure_concrete_host, from_frames, to_frames
-from distributed.utils import get_ip, nbytes
+from distributed.utils import ensure_memoryview, get_ip, nbytes
 
 from ferrule import aio
 
@@ -33,6 +35,7 @@ __all__ = ["Backend"]
 
 _PREFIX = "ferrule://"
 _CONFIG = "distributed.comm.ferrule"
+_SECRET_VARIABLE = "DASK_DISTRIBUTED__COMM__FERRULE__SECRET"
 _PRIVATE_DATA = b"dask 1"
 _COUNT_MARK = b"\xc1"  # a first frame is msgpack, which never begins with this
 _COUNT_SIZE = 4
@@ -55,11 +58,24 @@ def _options(location: str, connection_args: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"{_CONFIG} takes transports and secret, not {', '.join(sorted(unknown))}")
     if isinstance(options.get("transports"), str):
         options["transports"] = options["transports"].replace(",", " ").split()
+    options["secret"] = _as_written(options.get("secret"))
     return options | {
         "peer_timeout": _timeout("tcp"),
         "handshake_timeout": _timeout("connect"),
         "max_message_size": sys.maxsize,
     }
+
+
+def _as_written(secret: object) -> object:
+    """Dask reads a variable as a Python literal, so 1234, 1e5 or 0x1f comes as a number."""
+    if secret is None or secret is False or isinstance(secret, str | bytes):
+        return secret
+    for name, text in os.environ.items():
+        if name.upper() == _SECRET_VARIABLE:
+            read = dask.config.get(f"{_CONFIG}.secret", None, dask.config.collect_env({name: text}))
+            if repr(read) == repr(secret):
+                return os.fsencode(text)
+    return str(secret) if type(secret) is int else secret
 
 
 def _uri(host: str, port: int) -> str:
@@ -133,7 +149,8 @@ class _FerruleComm(Comm):
             frames.insert(0, _COUNT_MARK + len(frames).to_bytes(_COUNT_SIZE, "little"))
         try:
             for frame in frames:
-                self._connection.isend(frame)
+                # A frame is its memory as it lies, and `isend` would put that in C order.
+                self._connection.isend(ensure_memoryview(frame))
         except OSError as error:
             # Not aborted: what the peer sent before it went may still be read.
             raise CommClosedError(f"in {self!r}: {error}") from error
@@ -203,13 +220,27 @@ class _Listener(BaseListener):
         self._listener: aio.Listener[aio.Connection] | None = None
 
     async def start(self) -> None:
-        self._listener = listener = await aio.listen(
-            (self._host or "0.0.0.0", self._port),  # to Dask, no host means every interface
-            backlog=int(dask.config.get("distributed.comm.socket-backlog")),
-            **self._options,
-        )
-        self._host, self._port = listener.address.host, listener.address.port
+        if self._host:
+            listener = await self._listen(self._host, dualstack=False)
+            self._host = listener.address.host
+        else:
+            listener = await self._listen_everywhere()
+            self._host = "0.0.0.0"
+        self._listener, self._port = listener, listener.address.port
         _spawn(self._accept_all(listener))
+
+    async def _listen_everywhere(self) -> aio.Listener[aio.Connection]:
+        try:
+            return await self._listen("::", dualstack=True)
+        except OSError as error:
+            if error.errno not in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):
+                raise
+        return await self._listen("0.0.0.0", dualstack=False)
+
+    async def _listen(self, host: str, *, dualstack: bool) -> aio.Listener[aio.Connection]:
+        backlog = int(dask.config.get("distributed.comm.socket-backlog"))
+        address = host, self._port
+        return await aio.listen(address, backlog=backlog, dualstack_ipv6=dualstack, **self._options)
 
     def stop(self) -> None:
         listener, self._listener = self._listener, None

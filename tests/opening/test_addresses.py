@@ -1,5 +1,7 @@
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import ferrule
@@ -14,12 +16,16 @@ from ferrule._base.address import parse_address
         ("rdma://[fe80::1%eth0]:65535", "fe80::1%eth0", 65535, "rdma://[fe80::1%eth0]:65535"),
         ("[::]:0", "::", 0, "[::]:0"),
         (("::1", 5), "::1", 5, "[::1]:5"),
+        (("localhost", "7000"), "localhost", 7000, "localhost:7000"),
+        (("localhost", np.int64(7000)), "localhost", 7000, "localhost:7000"),
+        (("localhost", np.array(7000)), "localhost", 7000, "localhost:7000"),
         (("node-7.example.org", 5), "node-7.example.org", 5, "node-7.example.org:5"),
     ],
 )
 def test_address_is_read_and_its_text_reads_back(given, host, port, text):
     address = parse_address(given)
     assert (address.host, address.port, str(address)) == (host, port, text)
+    assert type(address.port) is int
     assert parse_address(text) == address == parse_address(address)
 
 
@@ -34,13 +40,18 @@ def test_address_is_read_and_its_text_reads_back(given, host, port, text):
         ("localhost:-1", "port '-1'"),
         ("tcp://localhost:1/path", "port '1/path'"),
         (":80", "no host"),
-        ("*:80", "host '\\*'"),
+        ("*:80", "host '\\*'; for every interface write 0.0.0.0"),
+        (("*", 80), "for every interface write 0.0.0.0"),
         ("0:80", "host '0'"),
         ("a b:80", "host 'a b'"),
         ("[nonsense]:80", "host"),
         ("::1:80", "brackets"),
         ("udp://localhost:80", "scheme 'udp'"),
-        (("localhost", "80"), "port '80'"),
+        (("localhost", "8o"), "port '8o'"),
+        (("localhost", "65536"), "port 65536"),
+        (("localhost", 80.0), "port 80.0"),
+        (("localhost", True), "port True"),
+        (("localhost", np.array([80, 81])), "port array"),
         (("localhost", 80, 0), "two items"),
     ],
 )
@@ -86,3 +97,10 @@ def test_accepted_connection_knows_the_address_that_was_dialed(host):
         with ferrule.connect(dialed) as client, accepting.result() as server:
             assert str(server.local_address) == str(client.peer_address) == dialed
             assert server.peer_address == client.local_address
+
+
+def test_listener_on_every_ipv6_address_can_leave_ipv4_out():
+    with ferrule.listen("[::]:0", dualstack_ipv6=False) as listener:
+        socket.create_connection(("::1", listener.address.port)).close()
+        with pytest.raises(ConnectionRefusedError):
+            ferrule.connect(("127.0.0.1", listener.address.port))

@@ -1,8 +1,10 @@
 """Addresses: what users may write, and what they get back."""
 
+import contextlib
 import functools
+import operator
 import re
-from typing import TypeAlias
+from typing import Any, SupportsIndex, TypeAlias
 
 SCHEMES = ("tcp", "shm", "rdma")
 
@@ -43,7 +45,7 @@ class Address:
         return hash(str(self))
 
 
-AddressLike: TypeAlias = Address | str | tuple[str, int]
+AddressLike: TypeAlias = Address | str | tuple[str, SupportsIndex | str]
 
 
 def parse_address(value: AddressLike) -> Address:
@@ -67,9 +69,19 @@ def _parse_text(value: str) -> Address:
 def _checked(value: object, scheme: str | None, host: object, port: object) -> Address:
     if scheme is not None and scheme not in SCHEMES:
         raise ValueError(f"address {value!r} has the scheme {scheme!r}; use tcp, shm or rdma")
-    if isinstance(port, bool) or not isinstance(port, int) or not 0 <= port <= 65535:
+    number = _checked_port(port, value)
+    return Address(_checked_host(host, value), number, scheme)
+
+
+def _checked_port(port: Any, value: object) -> int:
+    if isinstance(port, str):
+        port = int(port) if re.fullmatch(r"\s*[0-9]{1,5}\s*", port) else port
+    elif not isinstance(port, bool):
+        with contextlib.suppress(TypeError):
+            port = operator.index(port)
+    if type(port) is not int or not 0 <= port <= 65535:
         raise ValueError(f"address {value!r} has the port {port!r}; use a number up to 65535")
-    return Address(_checked_host(host, value), port, scheme)
+    return port
 
 
 def parse_destination(value: AddressLike) -> Address:
@@ -111,6 +123,8 @@ def _split(value: str) -> tuple[str | None, str, int]:
 def _checked_host(host: object, value: object) -> str:
     if host == "":
         raise ValueError(f"address {value!r} has no host; for every interface write 0.0.0.0")
+    if host == "*":
+        raise ValueError(f"address {value!r} has the host '*'; for every interface write 0.0.0.0")
     if isinstance(host, str):
         bare = host[1:-1] if host[0] + host[-1] == "[]" else host
         if _is_ipv6(bare):

@@ -360,3 +360,49 @@ async def test_transports_may_be_one_string_and_a_misspelt_option_is_refused():
             assert client.extra_info == {"transport": "tcp"}
     with configured(secrit="x"), pytest.raises(ValueError, match="secrit"):
         listen(HERE, echo)
+
+
+@pytest.mark.parametrize("text", ["1234", "0", "007", "1_000", "12e345", "0x1f", "1,2", "True"])
+@in_loop
+async def test_secret_in_the_environment_is_taken_as_written(text, monkeypatch):
+    monkeypatch.setenv("DASK_DISTRIBUTED__COMM__FERRULE__SECRET", text)
+    with configured(**dask.config.collect_env()["distributed"]["comm"]["ferrule"]):
+        listener = await listen(HERE, echo)
+    with configured(secret=text):
+        assert await echoed(listener.contact_address, 1) == 1
+    listener.stop()
+
+
+@in_loop
+async def test_ferrule_secret_holds_unless_the_config_says_otherwise(monkeypatch):
+    monkeypatch.setenv("FERRULE_SECRET", "1234")
+    async with listen(HERE, echo) as listener:
+        assert await echoed(listener.contact_address, 1) == 1
+        with configured(secret=1234):
+            assert await echoed(listener.contact_address, 1) == 1
+        with configured(secret=False), pytest.raises(FatalCommClosedError, match="no secret"):
+            await connect(listener.contact_address)
+
+
+@pytest.mark.parametrize("host", ["", "0.0.0.0", "[::]", "[::1]"])
+@in_loop
+async def test_listens_on_the_families_that_tcp_does(host):
+    async def reach(scheme):
+        async with listen(f"{scheme}://{host}:0", echo) as listener:
+            named, port = get_address_host_port(listener.listen_address)
+            answers = []
+            for family, loopback in (socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1"):
+                with socket.socket(family) as sock:
+                    answers.append(sock.connect_ex((loopback, port)))
+            return named, answers
+
+    assert await reach("ferrule") == await reach("tcp")
+
+
+@in_loop
+async def test_frame_in_fortran_order_arrives_as_it_lies_in_memory():
+    array = np.asfortranarray(np.arange(60_000).reshape(200, 300))
+    async with comm_pair(deserialize=False) as (client, server):
+        await client.write({"raw": Serialized({}, [memoryview(array)])})
+        [frame] = (await server.read())["raw"].frames
+        assert bytes(frame) == array.tobytes("F")
