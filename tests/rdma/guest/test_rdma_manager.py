@@ -33,7 +33,7 @@ PARAMETERS = cm.Parameters(1, 1, retry_count=7, rnr_retry_count=7)
 
 
 def packed(host, port=0):
-    return sockaddr.pack((socket.AF_INET, (host, port)))
+    return sockaddr.pack(Address(host, port))
 
 
 def give_queue_pair(endpoint):
