@@ -256,6 +256,8 @@ def test_trees_past_the_limits_are_refused():
     for tree, reason in (
         (nested(65), "64 deep"),
         (cycle, "contains itself"),
+        (types.MappingProxyType({0: nested(64)}), "64 deep"),
+        ([[object()] * 1000] * 1001, "1,000,000 leaves"),  # before any leaf is looked at
         ([0, [None] * 1_000_000], "1,000,000 leaves"),
         ([doubling, 0, 0, 0, 0, 0], "1,000,000 leaves"),
     ):
@@ -366,6 +368,11 @@ def test_lying_description_is_a_protocol_error_and_allocates_nothing(name):
             assert str(caught.value).isprintable()
 
     assert peak_of(refuse)[1] < 1 << 20
+
+
+def test_too_many_leaves_are_refused_before_any_is_read():
+    with pytest.raises(ProtocolError, match="1,000,000 leaves"):
+        trees.decode(carry(message(b"l" + b"a" * 1_000_001, "no count")))
 
 
 def test_peer_names_only_dtypes_that_a_tensor_can_have():

@@ -1,7 +1,8 @@
 """A PyTorch tensor's values as a NumPy array. This is imported only once a tensor has been met.
 
 The array comes from `Tensor.numpy`, which holds the storage and fixes its size for good. An
-address and a reference would not do: `resize_` would free the memory under a transfer.
+address and a reference would not do: `resize_` would free the memory under a transfer. Nothing
+holds against `share_memory_`, which moves even a storage of fixed size.
 """
 
 from typing import Any

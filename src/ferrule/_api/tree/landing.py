@@ -27,6 +27,7 @@ class Destination:
     """`into` as it was when the receive began: dicts, lists, targets, and None for the rest."""
 
     def __init__(self, into: Any) -> None:
+        rules.Limits().survey(into)
         self._targets: list[_Target] = []
         self._limits = rules.Limits()
         self._path: list[Any] = []

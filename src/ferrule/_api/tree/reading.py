@@ -105,7 +105,8 @@ class _Reader:
         self.blocks: list[Block] = []
         self.repeatable: list[Leaf | str] = []
         self._fields = fields
-        self._kinds: Iterator[int] = iter(self._field(bytes))
+        rules.check_kinds(kinds := self._field(bytes))
+        self._kinds: Iterator[int] = iter(kinds)
         self._limits = rules.Limits()
         self._layouts: list[Layout] = []
         self._shareable: set[Block] = set()

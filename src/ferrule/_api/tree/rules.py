@@ -5,7 +5,7 @@ parents first, and the others are the nodes' fields in that order. Nothing in it
 msgpack allocates each nested array at whatever length it claims.
 """
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -26,6 +26,7 @@ BYTES = ord("b")  # long bytes: the size
 REPEAT = ord("r")  # the index of an earlier TEXT, ARRAY, TENSOR, SCALAR or BYTES
 
 _MAX_EQUAL_HASHES = 256
+_BUILT_IN_CONTAINERS = frozenset({list, tuple, dict, OrderedDict})
 
 
 class Limits:
@@ -44,6 +45,23 @@ class Limits:
             self._leaves += children - 1
             if self._leaves > MAX_LEAVES:
                 raise ValueError(f"the tree has over {MAX_LEAVES:,} leaves")
+
+    def survey(self, node: Any, depth: int = 0) -> None:
+        """Counts ahead, since an array costs far more to take than to count.
+
+        Other mappings may make their values on demand, so they are counted as they are taken.
+        """
+        if type(node) in _BUILT_IN_CONTAINERS:
+            self.open(len(node), depth)
+            for child in tuple(node.values()) if isinstance(node, dict) else node:
+                if type(child) in _BUILT_IN_CONTAINERS:
+                    self.survey(child, depth + 1)
+
+
+def check_kinds(kinds: bytes) -> None:
+    """The receiver's way to count ahead."""
+    containers = sum(map(kinds.count, (LIST, TUPLE, DICT, ORDERED_DICT, STATE_DICT)))
+    Limits().open(len(kinds) - containers, 0)
 
 
 def check_hashes(keys: Collection[Any]) -> None:

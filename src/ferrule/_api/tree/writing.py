@@ -16,6 +16,7 @@ _LONG = 1024
 
 def write(tree: Any) -> tuple[bytes, list[Block]]:
     msgpack = need("msgpack")
+    rules.Limits().survey(tree)
     writer = _Writer()
     try:
         writer.add(tree)
