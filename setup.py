@@ -19,6 +19,12 @@ from setuptools.command.build_ext import build_ext
 SOURCE = Path("src")
 RDMA = SOURCE / "ferrule/_transports/rdma"
 HEADERS = SOURCE / "ferrule/_base"
+DIRECTIVES = {
+    "language_level": 3,
+    "auto_pickle": False,
+    "cdivision": True,
+    "freethreading_compatible": True,
+}
 CFLAGS = shlex.split(os.environ.get("CFLAGS", ""))
 
 
@@ -65,7 +71,7 @@ class BuildExtensions(build_ext):
             self.extensions,
             build_dir="build/cython",
             include_path=[str(SOURCE)],
-            compiler_directives={"language_level": 3, "auto_pickle": False, "cdivision": True},
+            compiler_directives=DIRECTIVES,
             nthreads=self.parallel,
             quiet=True,
         )

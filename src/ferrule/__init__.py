@@ -24,6 +24,7 @@ from ferrule._base.errors import (
     ProtocolError,
     Rejected,
     TransportUnavailable,
+    Withdrawn,
 )
 
 __version__ = "0.1.0"
@@ -46,6 +47,7 @@ __all__ = [
     "Rejected",
     "Request",
     "TransportUnavailable",
+    "Withdrawn",
     "connect",
     "listen",
     "wait",

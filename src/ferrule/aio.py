@@ -24,6 +24,7 @@ from ferrule._base.errors import (
     ProtocolError,
     Rejected,
     TransportUnavailable,
+    Withdrawn,
 )
 
 __all__ = [
@@ -45,6 +46,7 @@ __all__ = [
     "Rejected",
     "Request",
     "TransportUnavailable",
+    "Withdrawn",
     "connect",
     "listen",
     "wait",

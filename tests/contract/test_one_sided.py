@@ -160,6 +160,7 @@ def test_stopped_peer_cannot_hold_on_to_a_region(connection, remote, ending, lar
     region = connection.expose(memory, writable=True)
     connection.send(region.key)
     remote.call(lambda connection, state: state.update(key=connection.recv()))
+    connection.flush()  # or a close would wait to hear that the key had arrived
     with remote.stopped():
         (region if ending == "region" else connection).close()
         memory.clear()  # which raises while the buffer is held

@@ -6,7 +6,6 @@ import threading
 
 import pytest
 
-from ferrule._base.operation import Callback
 from ferrule._runtime.handlers import Handlers
 from ferrule._runtime.reactor import get_reactor
 
@@ -22,7 +21,7 @@ def handlers():
 
 def ended(operation):
     event = threading.Event()
-    operation.add_waiter(Callback(event.set))
+    operation.add_callback(event.set)
     return event
 
 

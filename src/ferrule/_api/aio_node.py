@@ -40,5 +40,12 @@ class Node(NodeBase, AwaitedOpening[Peering]):
 
     async def close(self, *, timeout: float | None = CLOSE_TIMEOUT) -> None:
         check_timeout(timeout)
+        await self._close(None, timeout)
+
+    async def _close_after(self, failure: str | None, *, waits: bool) -> None:
+        await self._close(failure, CLOSE_TIMEOUT if waits else 0)
+
+    async def _close(self, failure: str | None, timeout: float | None) -> None:
         if not self._opening.reactor.inherited:
-            await finish((await self._opened()).close(), timeout)
+            await self._opened()
+            await finish(self._start_close(failure), timeout)

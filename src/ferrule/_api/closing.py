@@ -8,39 +8,43 @@ import contextlib
 from typing import Self
 
 from ferrule._base.options import CLOSE_TIMEOUT
+from ferrule._runtime.exiting import failure_of
 
 
 class Closing(abc.ABC):
     @abc.abstractmethod
     def close(self, *, timeout: float | None = CLOSE_TIMEOUT) -> None: ...
 
-    def _close_without_waiting(self) -> None:
-        self.close(timeout=0)
+    def _close_after(self, failure: str | None, *, waits: bool) -> None:
+        """`failure` is for a peer that can be told of one."""
+        self.close(timeout=CLOSE_TIMEOUT if waits else 0)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is None:
             self.close()
             return
         with contextlib.suppress(OSError):
-            self.close() if issubclass(kind, Exception) else self._close_without_waiting()
+            self._close_after(failure_of(error), waits=isinstance(error, Exception))
 
 
 class AsyncClosing(abc.ABC):
     @abc.abstractmethod
     async def close(self, *, timeout: float | None = CLOSE_TIMEOUT) -> None: ...
 
-    async def _close_without_waiting(self) -> None:
-        await self.close(timeout=0)
+    async def _close_after(self, failure: str | None, *, waits: bool) -> None:
+        await self.close(timeout=CLOSE_TIMEOUT if waits else 0)
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
+    async def __aexit__(
+        self, _kind: object, error: BaseException | None, _traceback: object
+    ) -> None:
+        if error is None:
             await self.close()
             return
         with contextlib.suppress(OSError):
-            await (self.close() if issubclass(kind, Exception) else self._close_without_waiting())
+            await self._close_after(failure_of(error), waits=isinstance(error, Exception))

@@ -8,10 +8,11 @@ from typing import Unpack
 from ferrule._api.blocking import Connection
 from ferrule._api.closing import Closing
 from ferrule._base.address import Address, AddressLike
+from ferrule._base.operation import Operation, finished
 from ferrule._base.options import BACKLOG, CLOSE_TIMEOUT, CONNECT_TIMEOUT, OptionArguments
 from ferrule._connect.nodes import Peering, start_node
-from ferrule._progress.channel import Channel
-from ferrule._progress.waiting import check_timeout, finish, perform
+from ferrule._progress.channel import Channel, must_not_wait
+from ferrule._progress.waiting import finish, perform, run
 from ferrule._runtime.tasks import Task
 
 _connection_of: Callable[[object], Connection] = operator.attrgetter("connection")
@@ -41,6 +42,12 @@ class NodeBase:
     def address(self) -> Address:
         """Where it listens, with the port that it got."""
         return self._peering.address
+
+    def _start_close(self, failure: str | None) -> Operation[None]:
+        if self._opening.reactor.inherited:
+            return finished()
+        closing = self._peering.close(failure)
+        return finished() if must_not_wait() else closing
 
 
 def _drop(opening: Task[Peering]) -> None:
@@ -81,6 +88,7 @@ class Node(NodeBase, Closing):
 
     def close(self, *, timeout: float | None = CLOSE_TIMEOUT) -> None:
         """Stops listening, and closes each connection as its own `close` would. May be repeated."""
-        check_timeout(timeout)
-        if not self._opening.reactor.inherited:
-            finish(self._peering.close(), timeout)
+        run(self._start_close, None, timeout=timeout)
+
+    def _close_after(self, failure: str | None, *, waits: bool) -> None:
+        run(self._start_close, failure, timeout=CLOSE_TIMEOUT if waits else 0)

@@ -1,23 +1,24 @@
 """What the blocking and the asyncio objects have in common: everything that does not wait."""
 
-import functools
+import contextlib
 import operator
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Final, Generic, NamedTuple, TypedDict, TypeVar
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Final, Generic, NamedTuple, TypedDict, TypeVar
 
+from ferrule._api import trees
 from ferrule._base.address import Address
 from ferrule._base.errors import Error
 from ferrule._base.operation import Operation, finished
 from ferrule._base.options import Buffer, check_private_data
+from ferrule._progress.accesses import Exposure
 from ferrule._progress.channel import Channel, must_not_wait
-from ferrule._progress.ports import Port
-from ferrule._protocol.regions import Exposure, new_key
-from ferrule._runtime.listening import Listener as Door
-from ferrule._runtime.listening import PendingRequest as Caller
+from ferrule._progress.fastpath import Receiver, check_not_nested
+from ferrule._progress.receives import Form, start_probe, start_receive
+from ferrule._progress.sends import Batches
+from ferrule._runtime import exiting
+from ferrule._runtime.listening import Listener, PendingRequest
 from ferrule._runtime.tasks import Task
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 T = TypeVar("T")
 C = TypeVar("C")  # the connection that the application gets
@@ -58,12 +59,13 @@ class OperationBase(Generic[T]):
         self._operation = operation
         self._connection = connection  # which would close if it were collected
 
+    def __del__(self) -> None:
+        if hasattr(self, "_operation"):
+            self._operation.drop()
+
     def done(self) -> bool:
         """Whether it has ended: with a result, with an error, or by `cancel`."""
-        operation = self._operation
-        if not operation.finished and isinstance(operation.channel, Channel):
-            operation.channel.refresh()
-        return operation.finished
+        return self._operation.done()
 
     def cancel(self) -> bool:
         """Stops it and returns true, or returns false if it has ended and `wait` has its outcome.
@@ -90,6 +92,15 @@ def unwrap(operations: Iterable[OperationT]) -> tuple[list[OperationT], list[Ope
         raise TypeError("wait takes the operations that isend, irecv and the like return") from None
 
 
+@contextlib.contextmanager
+def counting_sent(batches: Batches) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        error.sent = batches.sent  # type: ignore[attr-defined]
+        raise
+
+
 class RegionBase:
     def __init__(self, exposure: Exposure, connection: "ConnectionBase") -> None:
         self._exposure, self._connection = exposure, connection
@@ -100,26 +111,24 @@ class RegionBase:
         return self._exposure.key
 
     def _start_close(self) -> Operation[None]:
-        channel = self._connection._channel
-        revoke = functools.partial(channel.revoke, self._exposure, False)
-        if channel.inherited or channel.end_soon(revoke):
+        if self._connection._channel.inherited:
             return finished()
-        revoke()
+        self._exposure.revoke()
+        if must_not_wait():
+            self._exposure.cancel()
         return self._exposure
 
 
 class ConnectionBase:
     def __init__(self, channel: Channel) -> None:
-        self._whole: Port[bytearray] = Port(channel, "whole")
-        self._into: Port[int] = Port(channel, "into")
-        parts: Port[Any] = Port(channel, "parts")
-        self._parts: Port[list[bytearray]] = parts
-        self._arrays: Port[NDArray[Any]] = parts
+        self._whole: Receiver[bytearray] = Receiver(channel, Form.WHOLE)
+        self._into: Receiver[int] = Receiver(channel, Form.INTO)
         self._channel = channel  # last: if Ctrl-C comes before, the channel is given back
 
-    def __del__(self) -> None:
-        if hasattr(self, "_channel") and not self._channel.over:
-            self._channel.close_soon()
+    def __del__(self, _is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # A program that is ending has it closed last of all, when it is known how that ends.
+        if hasattr(self, "_channel") and not _is_finalizing() and not exiting.is_unwinding():
+            self._channel.close_unattended(exiting.thread_failure())
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else "open"
@@ -136,7 +145,7 @@ class ConnectionBase:
     @property
     def transport(self) -> str:
         """What carries the data: "shm", "rdma" or "tcp"."""
-        return self._channel.link.name
+        return self._channel.opened.stream.name
 
     @property
     def local_address(self) -> Address:
@@ -149,7 +158,7 @@ class ConnectionBase:
     @property
     def closed(self) -> bool:
         """Whether either side has closed it or it has failed. Messages may remain to be read."""
-        return self._channel.refusal is not None
+        return self._channel.closed
 
     def stats(self) -> Stats:
         """Counts, why each better transport was passed over, and why copying is slow, if it is."""
@@ -158,73 +167,88 @@ class ConnectionBase:
             "transport": self.transport,
             **channel.counts(),
             "passed_over": dict(channel.opened.passed_over),
-            "slow_path": channel.link.slow_path,
         }
 
-    def _abort(self) -> None:
-        if not self._channel.inherited and not self._channel.end_soon(self._channel.abort):
-            self._channel.abort()
+    def _abort(self, reason: str) -> None:
+        if not isinstance(reason, str):
+            raise TypeError(f"reason must be a string, not {type(reason).__name__}")
+        self._channel.abort(str(reason))
 
-    def _start_close(self) -> Operation[None]:
-        if self._channel.inherited or self._channel.end_soon(self._channel.close):
-            return finished()
-        return self._channel.close()
+    def _start_close(self, failure: str | None = None, waits: bool = True) -> Operation[None]:
+        if waits and not self._channel.inherited and not must_not_wait():
+            return self._channel.close(failure)
+        self._channel.close_unattended(failure)
+        return finished()
 
     def _start_probe(self, tag: int | AnyTag) -> Operation[tuple[int, int]]:
-        return self._channel.probe(None if isinstance(tag, AnyTag) else operator.index(tag))
+        return start_probe(self._channel, None if isinstance(tag, AnyTag) else operator.index(tag))
 
-    def _expose(self, buffer: Buffer, writable: bool) -> Exposure:
-        return self._channel.expose(buffer, writable, new_key())
+    def _start_receive(self, tag: int, form: Form, argument: Any = None) -> Operation[Any]:
+        check_not_nested(self._channel, tag)
+        return start_receive(self._channel, tag, form, argument)
+
+    def _receiver_for(self, codec: Any, into: Any) -> "tuple[Receiver[Any], Any]":
+        """For an array or a tree, with the argument to give it."""
+        if into is None:
+            return Receiver(self._channel, Form.PARTS), codec.decode
+        return Receiver(self._channel, Form.PLANNED), codec.planner(into)
+
+    def _start_receive_tree(self, into: Any, tag: int) -> Operation[Any]:
+        if into is None:
+            return self._start_receive(tag, Form.PARTS, trees.decode)
+        return self._start_receive(tag, Form.PLANNED, trees.planner(into))
 
 
 class RequestBase(Generic[C]):
-    """`wrap` turns what the caller's door gives into what the application gets."""
+    """`wrap` turns what the listener gives into what the application gets."""
 
-    def __init__(self, caller: Caller[Any], wrap: Callable[[Any], C], listener: object) -> None:
+    def __init__(
+        self, request: PendingRequest[Any], wrap: Callable[[Any], C], listener: object
+    ) -> None:
         self._answer: Operation[Any] | None = None
-        self._listener = listener  # which would reject this if it were collected
-        self._caller, self._wrap = caller, wrap
+        self._owner = listener  # which would reject this if it were collected
+        self._request, self._wrap = request, wrap
 
     def __del__(self) -> None:
-        if hasattr(self, "_caller") and (self._answer is None or self._answer.error is not None):
-            self._caller.door.reactor.call_soon(self._caller.reject)
+        if hasattr(self, "_request") and (self._answer is None or self._answer.error is not None):
+            self._request.listener.reactor.call_soon(self._request.reject)
 
     def __repr__(self) -> str:
         return f"<ferrule request from {self.peer_address}>"
 
     @property
     def private_data(self) -> bytes:
-        return self._caller.private_data
+        return self._request.private_data
 
     @property
     def peer_address(self) -> Address:
-        return self._caller.peer_address
+        return self._request.peer_address
 
     def _claim(self, private_data: Buffer, limit: int) -> bytes:
-        self._caller.door.reactor.check_owner()
+        self._request.listener.reactor.check_owner()
         data = check_private_data(private_data, limit)
         if self._answer is not None and self._answer.error is None:
             raise Error(f"the request from {self.peer_address} has been answered already")
         return data
 
     def _start_accept(self, private_data: Buffer) -> Task[Any]:
-        task = self._caller.accept(self._claim(private_data, self._caller.max_accept_data))
+        task = self._request.accept(self._claim(private_data, self._request.max_accept_data))
         self._answer = task
         return task
 
     def _reject(self, private_data: Buffer) -> None:
-        data = self._claim(private_data, self._caller.max_reject_data)
-        self._caller.door.reactor.call_soon(self._caller.reject, data)
+        data = self._claim(private_data, self._request.max_reject_data)
+        self._request.listener.reactor.call_soon(self._request.reject, data)
         self._answer = finished()
 
 
 class ListenerBase(Generic[C]):
-    def __init__(self, door: Door[Any], wrap: Callable[[Any], C]) -> None:
-        self._door, self._wrap = door, wrap
+    def __init__(self, listener: Listener[Any], wrap: Callable[[Any], C]) -> None:
+        self._listener, self._wrap = listener, wrap
 
     def __del__(self) -> None:
-        if hasattr(self, "_door") and not self._door.closed:
-            self._door.reactor.call_soon(self._door.shutdown)
+        if hasattr(self, "_listener") and not self._listener.closed:
+            self._listener.reactor.call_soon(self._listener.shutdown)
 
     def __repr__(self) -> str:
         return f"<ferrule listener at {self.address}>"
@@ -232,10 +256,10 @@ class ListenerBase(Generic[C]):
     @property
     def address(self) -> Address:
         """Where it listens, with the port that it got."""
-        return self._door.address
+        return self._listener.address
 
     def _start_close(self) -> Operation[None]:
-        if self._door.closed or self._door.reactor.inherited:
+        if self._listener.closed or self._listener.reactor.inherited:
             return finished()
-        closing = self._door.close()
+        closing = self._listener.close()
         return finished() if must_not_wait() else closing

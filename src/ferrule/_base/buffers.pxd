@@ -1,6 +1,35 @@
+cimport cython
 from libc.stdint cimport uint64_t
+
+from ferrule._base.segments cimport Layout, Segments
+
+cdef enum:
+    # What is asked of a buffer.
+    READABLE = 0
+    WRITABLE = 1
+    CONTIGUOUS = 2
+
+cdef struct Held:
+    Py_buffer view
+    Layout* layout
+
+
+@cython.final
+@cython.no_gc
+cdef class Buffers:
+    cdef Segments segments
+    cdef Held* held
+    cdef size_t count, capacity
+    cdef list tensors  # that have to be told when they are written
+
+    cdef int add(self, value, int needs) except -1
+    cdef int add_all(self, values, int needs) except -1
+    cdef int take_over(self, Py_buffer* view) except -1
+    cdef int note_written(self) except -1
+    cdef void release(self) noexcept
 
 
 cdef uint64_t check_tag(tag) except? 0
-cdef int hold_readable(data, Py_buffer* view) except -1
-cdef int hold_contiguous(data, Py_buffer* view, bint writable) except -1
+cdef bint is_plain(value) except -1
+cdef int hold(value, Py_buffer* view, int needs) except -1
+cdef bint is_contiguous(Py_buffer* view) noexcept

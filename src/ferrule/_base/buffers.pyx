@@ -1,17 +1,37 @@
-"""Checks the caller's tags and buffers."""
+"""Checks the caller's tags and buffers, and keeps buffers in place while the engine uses them."""
 
+cimport cython
 from cpython.buffer cimport (
-    PyBUF_FULL_RO, PyBUF_SIMPLE, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_CheckBuffer,
-    PyObject_GetBuffer,
+    PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_GetBuffer,
 )
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.number cimport PyIndex_Check
+from cpython.object cimport PyObject
+from libc.errno cimport EFAULT, errno
+from libc.stdlib cimport free, malloc, realloc
+from libc.string cimport memcpy
+from posix.mman cimport madvise
+from posix.unistd cimport _SC_PAGESIZE, sysconf
 
+from ferrule._base.segments cimport Dimension, add_segment, add_strided, clear_segments
+
+import mmap
 import sys
 
-from ferrule._base.tensors import is_on_gpu
+from ferrule._base import tensors
 
-cdef object last_plain_type = None
+
+cdef extern from "Python.h":
+    PyObject* PyMemoryView_GET_BASE(view)
+    Py_buffer* PyMemoryView_GET_BUFFER(view)
+
+cdef enum:
+    MADV_POPULATE_READ = 22  # since Linux 5.14
+    WORTH_CHECKING = 256 << 10  # a buffer of which nothing says whether it maps a file
+
+cdef size_t PAGE = sysconf(_SC_PAGESIZE)
+cdef object MAPPING = mmap.mmap
+cdef object ndarray = None
 
 
 cdef uint64_t check_tag(tag) except? 0:
@@ -25,17 +45,14 @@ cdef uint64_t check_tag(tag) except? 0:
     return number
 
 
-cdef int refuse_unless_plain(data) except -1:
-    global last_plain_type
-    name = type(data).__name__
-    if not PyObject_CheckBuffer(data):
-        if is_on_gpu(data):
-            raise TypeError(f"this {name} is in a GPU's memory; copy it to the host first")
-        raise TypeError(f"a bytes-like object is needed, not {name}")
-    if isinstance(data, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
-        raise TypeError("a masked array would lose its mask; send its data and mask apart")
-    last_plain_type = type(data)
-    return 0
+cdef bint is_plain(value) except -1:
+    """Whether its buffer is its value, and nothing has to be told of a write to it."""
+    global ndarray
+    if type(value) is bytearray or type(value) is bytes or type(value) is memoryview:
+        return True
+    if ndarray is None:
+        ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
+    return type(value) is ndarray and value.dtype.names is None
 
 
 cdef bint holds_objects(const char* format) noexcept:
@@ -49,35 +66,148 @@ cdef bint holds_objects(const char* format) noexcept:
     return False
 
 
-cdef int hold(data, Py_buffer* view) except -1:
-    """Returns whether the bytes lie in order in one piece."""
-    if type(data) is bytes or type(data) is bytearray:
-        PyObject_GetBuffer(data, view, PyBUF_SIMPLE)
-        return True
-    if type(data) is not memoryview and type(data) is not last_plain_type:
-        refuse_unless_plain(data)
-    PyObject_GetBuffer(data, view, PyBUF_FULL_RO)
-    if holds_objects(view.format):
-        PyBuffer_Release(view)
+cdef int hold(value, Py_buffer* view, int needs) except -1:
+    """Takes a view of its values in C order. Returns whether it needs `note_written`."""
+    cdef bint builtin = type(value) is bytes or type(value) is bytearray
+    cdef bint foreign = False, has_objects = False
+    source = value
+    if type(value) is memoryview:
+        has_objects = holds_objects(PyMemoryView_GET_BUFFER(value).format)
+    elif builtin:
+        pass
+    elif is_plain(value):
+        has_objects = value.dtype.hasobject
+    else:
+        source, foreign = tensors.view_of(value, writable=needs & WRITABLE != 0), True
+    if has_objects:
         raise TypeError("an array of objects holds only pointers; serialize the objects first")
-    if view.ndim == 1 and view.suboffsets == NULL:
-        if view.strides == NULL or view.strides[0] == view.itemsize:
-            return True
+    # No format is asked for, since NumPy has none for dates or bfloat16.
+    PyObject_GetBuffer(source, view, PyBUF_STRIDES)
+    try:
+        if needs & CONTIGUOUS and not is_contiguous(view):
+            raise ValueError("the buffer must be contiguous, in C order")
+        if needs & WRITABLE and view.readonly:
+            raise TypeError(f"the buffer must be writable, and this {type(value).__name__} is not")
+        if not builtin and view.len and (view.len >= WORTH_CHECKING or maps_a_file(value)):
+            check_mapped(view)
+    except BaseException:
+        PyBuffer_Release(view)
+        raise
+    return foreign and needs & WRITABLE != 0
+
+
+cdef bint maps_a_file(value) except -1:
+    if type(value) is memoryview:
+        if PyMemoryView_GET_BASE(value) == NULL:
+            return False
+        value = <object>PyMemoryView_GET_BASE(value)
+    if type(value) is bytes or type(value) is bytearray or type(value) is ndarray:
+        return False
+    return isinstance(value, MAPPING) or type(value).__name__ == "memmap"
+
+
+cdef int check_mapped(Py_buffer* view) except -1:
+    """Touching a mapping past the end of its file would kill the process."""
+    cdef size_t last = <size_t>view.buf + view.itemsize - 1
+    cdef int axis
+    if is_contiguous(view):
+        last = <size_t>view.buf + view.len - 1
+    else:
+        for axis in range(view.ndim):
+            last += max(0, (view.shape[axis] - 1) * view.strides[axis])
+    if madvise(<void*>(last - last % PAGE), 1, MADV_POPULATE_READ) and errno == EFAULT:
+        raise OSError(EFAULT, "the buffer maps a file that has been truncated")
+    return 0
+
+
+cdef bint is_contiguous(Py_buffer* view) noexcept:
+    if view.strides == NULL or (view.ndim == 1 and view.strides[0] == view.itemsize):
+        return True
     return PyBuffer_IsContiguous(view, c"C")
 
 
-cdef int hold_readable(data, Py_buffer* view) except -1:
-    if not hold(data, view):
-        PyBuffer_Release(view)
-        PyObject_GetBuffer(memoryview(data).tobytes(), view, PyBUF_SIMPLE)
-    return 0
+cdef Layout* layout_of(Py_buffer* view) except NULL:
+    """For a view that is not contiguous."""
+    cdef Layout* layout = <Layout*>malloc(sizeof(Layout) + view.ndim * sizeof(Dimension))
+    cdef int axis
+    if layout == NULL:
+        raise MemoryError
+    layout[0] = Layout(view.itemsize, 0, <Dimension*>(layout + 1))
+    for axis in reversed(range(view.ndim)):
+        if layout.count == 0 and view.strides[axis] == layout.run:
+            layout.run *= view.shape[axis]
+        elif view.shape[axis] != 1:
+            layout.dimensions[layout.count] = Dimension(view.shape[axis], view.strides[axis])
+            layout.count += 1
+    return layout
 
 
-cdef int hold_contiguous(data, Py_buffer* view, bint writable) except -1:
-    if not hold(data, view):
-        PyBuffer_Release(view)
-        raise ValueError("the buffer must be contiguous, in C order")
-    if writable and view.readonly:
-        PyBuffer_Release(view)
-        raise TypeError(f"the buffer must be writable, and this {type(data).__name__} is not")
-    return 0
+@cython.final
+@cython.no_gc
+cdef class Buffers:
+    """Any number of buffers, whose bytes run through `segments` in order."""
+
+    def __dealloc__(self):
+        self.release()
+
+    cdef int add(self, value, int needs) except -1:
+        cdef Py_buffer view
+        cdef bint foreign = hold(value, &view, needs)
+        self.take_over(&view)
+        if foreign:
+            if self.tensors is None:
+                self.tensors = []
+            self.tensors.append(value)
+        return 0
+
+    cdef int add_all(self, values, int needs) except -1:
+        """One buffer, or a list of them."""
+        if not isinstance(values, (list, tuple)):
+            return self.add(values, needs)
+        for value in values:
+            self.add(value, needs)
+        return 0
+
+    cdef int take_over(self, Py_buffer* view) except -1:
+        """The view is this object's to release, even if this raises."""
+        cdef Held* held
+        cdef bint added
+        if self.count == self.capacity:
+            held = <Held*>realloc(self.held, (2 * self.count + 1) * sizeof(Held))
+            if held == NULL:
+                PyBuffer_Release(view)
+                raise MemoryError
+            self.held, self.capacity = held, 2 * self.count + 1
+        held = &self.held[self.count]
+        memcpy(&held.view, view, sizeof(Py_buffer))
+        held.layout = NULL
+        self.count += 1
+        if <uint64_t>view.len >= (1ULL << 62) - self.segments.size:
+            raise OverflowError("the buffers add up to more bytes than can be counted")
+        if is_contiguous(view):
+            added = add_segment(&self.segments, <char*>view.buf, view.len)
+        else:
+            held.layout = layout_of(view)
+            added = add_strided(&self.segments, <char*>view.buf, view.len, held.layout, 0)
+        if not added:
+            raise MemoryError
+        return 0
+
+    cdef int note_written(self) except -1:
+        for tensor in self.tensors or ():
+            tensors.note_written(tensor)
+        return 0
+
+    cdef void release(self) noexcept:
+        """May be repeated, also by a finalizer that it sets off."""
+        cdef Held* held
+        cdef size_t count, index
+        with cython.critical_section(self):
+            held, count = self.held, self.count
+            self.held, self.count, self.capacity = NULL, 0, 0
+            clear_segments(&self.segments)
+            for index in range(count):
+                free(held[index].layout)
+                PyBuffer_Release(&held[index].view)
+            free(held)
+            self.tensors = None

@@ -20,7 +20,15 @@ class Closed(Error):
 
 
 class PeerLost(Error, ConnectionResetError):
-    """The peer died, aborted or cannot be reached."""
+    """The peer died, aborted or cannot be reached. `reason` is what it said, if anything."""
+
+    def __init__(self, *args: object, reason: str = "") -> None:
+        super().__init__(*args)
+        self.reason = reason
+
+
+class Withdrawn(Error):
+    """The sender took back the message that `probe` reported. The connection lives."""
 
 
 class BufferTooSmall(Error):

@@ -1,4 +1,4 @@
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
 
 cdef extern from "native.h" nogil:
@@ -6,7 +6,7 @@ cdef extern from "native.h" nogil:
     void store_release(uint64_t* word, uint64_t value)
     uint64_t exchange(uint64_t* word, uint64_t value)
     bint compare_and_swap(uint64_t* word, uint64_t old, uint64_t value)
+    uint64_t add_atomically(uint64_t* word, int64_t step)  # returns the sum
     void full_fence()
-    void prefetch(void* line, bint for_write)
     void cpu_relax()
     double monotonic()

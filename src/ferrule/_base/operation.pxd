@@ -1,23 +1,22 @@
 cimport cython
+from libc.stdint cimport uint64_t
 
-
-@cython.no_gc
-cdef class Waiter:
-    cdef int wake(self, Operation operation) except -1
+from ferrule._base.completion cimport Completion
+from ferrule._base.native cimport load_acquire
 
 
 @cython.no_gc
 cdef class Operation:
-    cdef readonly bint finished
+    cdef Completion completion
+    cdef uint64_t claimed  # by whoever ends it
     cdef readonly object value
     cdef readonly object error
-    cdef readonly object channel  # whoever waits drives this, if it is not None
-    cdef Waiter waiter
-    cdef list more_waiters
+    cdef list callbacks
+
+    cdef inline bint is_finished(self) noexcept nogil:
+        return load_acquire(&self.completion.finished)
 
     cpdef bint succeed(self, value=*) except -1
     cpdef bint fail(self, error) except -1
-    cdef int finish(self) except -1
-    cpdef add_waiter(self, Waiter waiter)
-    cpdef remove_waiter(self, Waiter waiter)
+    cdef int run_callbacks(self) except -1
     cpdef result(self)

@@ -1,90 +1,71 @@
 """Something that was started and ends once, with a value or an error.
 
-Each method is one step under the GIL, so any thread may finish an operation or wait for it.
+Any thread may finish an operation or wait for it.
 """
 
 cimport cython
 
+from ferrule._base.completion cimport complete
+from ferrule._base.native cimport exchange
+
 from ferrule._base.errors import Error, fresh_copy
 
 
-@cython.no_gc
-cdef class Waiter:
-    """Told when an operation ends, perhaps under a channel's lock: it only takes note."""
-
-    cdef int wake(self, Operation operation) except -1:
-        return 0
-
-
-cdef class Callback(Waiter):
-    cdef object function
-
-    def __init__(self, function):
-        self.function = function
-
-    cdef int wake(self, Operation operation) except -1:
-        self.function()
-        return 0
-
-
-# Allocating an object that the collector tracks can run finalizers, and so any code at all.
 @cython.no_gc
 cdef class Operation:
     @classmethod
     def __class_getitem__(cls, _item):
         return cls
 
+    @property
+    def finished(self):
+        return self.is_finished()
+
     cpdef bint succeed(self, value=None) except -1:
         """Returns false, and changes nothing, if it has ended already."""
-        if self.finished:
+        if not claim(self):
             return False
         self.value = value
-        self.finish()
+        complete(&self.completion)
+        self.run_callbacks()
         return True
 
     cpdef bint fail(self, error) except -1:
-        if self.finished:
+        if not claim(self):
             return False
         self.error = error
-        self.finish()
+        complete(&self.completion)
+        self.run_callbacks()
         return True
 
-    cdef int finish(self) except -1:
-        cdef Waiter waiter = self.waiter
-        cdef list others = self.more_waiters
-        self.finished = True
-        self.waiter = self.more_waiters = None
-        if waiter is not None:
-            waiter.wake(self)
-        if others is not None:
-            for waiter in others:
-                waiter.wake(self)
+    def add_callback(self, callback):
+        """It is called once the operation has ended, on any thread, so it should only take note."""
+        cdef list empty = []
+        with cython.critical_section(self):
+            if self.callbacks is None:
+                self.callbacks = empty
+            self.callbacks.append(callback)
+        if self.is_finished():
+            self.run_callbacks()
+
+    cdef int run_callbacks(self) except -1:
+        cdef list callbacks
+        with cython.critical_section(self):
+            callbacks, self.callbacks = self.callbacks, None
+        if callbacks is not None:
+            for callback in callbacks:
+                callback()
         return 0
-
-    cpdef add_waiter(self, Waiter waiter):
-        cdef list spare
-        if self.waiter is not None and self.more_waiters is None:
-            spare = []  # first, since other threads may run while this is allocated
-            if self.more_waiters is None:
-                self.more_waiters = spare
-        if self.finished:
-            waiter.wake(self)
-        elif self.waiter is None:
-            self.waiter = waiter
-        else:
-            self.more_waiters.append(waiter)
-
-    cpdef remove_waiter(self, Waiter waiter):
-        if self.waiter is waiter:
-            self.waiter = None
-        elif self.more_waiters is not None and waiter in self.more_waiters:
-            self.more_waiters.remove(waiter)
 
     cpdef result(self):
         """Takes the outcome of a finished operation."""
         if self.error is not None:
             raise fresh_copy(self.error)
         return self.value
+
+    def done(self):
+        """Whether it has finished, as the application asks."""
+        return self.is_finished()
 
     def cancel(self):
         """Stops it and returns true, or returns false if it has finished."""
@@ -98,6 +79,9 @@ cdef class Operation:
         if not self.cancel():
             self.give_back()
 
+    def drop(self):
+        """The application has let go of it."""
+
     def patience(self, limit):
         """How long to wait, given the caller's timeout. A poll must find what is already there."""
         return limit
@@ -107,10 +91,18 @@ cdef class Operation:
         return "waiting"
 
 
+cdef bint claim(Operation operation) noexcept:
+    if not exchange(&operation.claimed, True):
+        return True
+    while not operation.is_finished():  # without a GIL, the winner may be a few steps behind
+        pass
+    return False
+
+
 def finished():
     """For a call that had nothing to wait for."""
     cdef Operation operation = Operation.__new__(Operation)
-    operation.finished = True
+    operation.claimed = operation.completion.finished = True
     return operation
 
 

@@ -11,6 +11,7 @@ from ferrule._base.errors import MessageTooLarge
 
 # Anything with the buffer protocol. Before Python 3.12 no type describes that, NumPy included.
 Buffer: TypeAlias = Any
+Integers: TypeAlias = Any  # a list, an array or a tensor of them
 
 TRANSPORTS = ("shm", "rdma", "tcp")
 MAX_PRIVATE_DATA = 4096
@@ -109,9 +110,9 @@ def check_private_data(data: Buffer, limit: int) -> bytes:
 def check_count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    if not least <= value < 2**63:
-        raise ValueError(f"{name} must be from {least} to 2**63 - 1, not {value}")
-    return operator.index(value)
+    if not least <= (number := operator.index(value)) < 2**63:
+        raise ValueError(f"{name} must be from {least} to 2**63 - 1, not {number}")
+    return number
 
 
 def check_seconds(name: str, value: Any, *, zero: bool = False) -> float:

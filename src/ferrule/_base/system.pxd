@@ -6,7 +6,7 @@ from posix.time cimport timespec
 
 cdef extern from "<poll.h>" nogil:
     enum:
-        POLLIN, POLLOUT, POLLRDHUP
+        POLLIN, POLLOUT, POLLERR, POLLRDHUP
     struct pollfd:
         int fd
         short events
@@ -23,6 +23,13 @@ cdef extern from "<sys/socket.h>" nogil:
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
 
+cdef extern from "<sys/syscall.h>" nogil:
+    enum:
+        SYS_gettid
+
+cdef extern from "<unistd.h>" nogil:
+    long syscall(long number, ...)
+
 
 cdef inline bint is_passing(int error) noexcept nogil:
     """Whether a socket call that failed with this errno may be tried again."""
@@ -32,3 +39,8 @@ cdef inline bint is_passing(int error) noexcept nogil:
 cdef inline bint is_ready(int fd, short events) noexcept nogil:
     cdef pollfd entry = pollfd(fd, events, 0)
     return poll(&entry, 1, 0) > 0
+
+
+cdef inline int thread_id() noexcept nogil:
+    """glibc has had a function for this only since 2.30."""
+    return syscall(SYS_gettid)

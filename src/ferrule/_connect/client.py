@@ -35,7 +35,7 @@ from ferrule._protocol.handshake import (
     transport_named,
     versions_in,
 )
-from ferrule._protocol.link import Link
+from ferrule._protocol.stream import Stream
 from ferrule._runtime import sockets
 from ferrule._runtime.reactor import Reactor, log
 from ferrule._runtime.tasks import Job, outcome
@@ -122,7 +122,7 @@ class _Client(Handshake):
                 raise ProtocolError(f"it named the transport {name}, which is not on offer")
             if kind is ACCEPT:
                 return self._accepted(name, hello, data)
-            self.drop_link()
+            self.drop_stream()
             if kind is PASS:
                 self.passed_over[name] = f"at the server: {printable(data)}"
             else:
@@ -130,7 +130,7 @@ class _Client(Handshake):
                 await self._join(name, code, data, last=name == usable[-1])
 
     def _accepted(self, name: str, hello: Hello, private_data: bytes) -> Opened:
-        if name != ("tcp" if self.link is None else self.link.name):
+        if name != ("tcp" if self.stream is None else self.stream.name):
             raise ProtocolError(f"it accepted over {name}, which was not set up")
         if reasons := self.passed_over:
             better = self.options.transports[: self.options.transports.index(name)]
@@ -140,11 +140,11 @@ class _Client(Handshake):
     async def _join(self, name: str, code: int, details: bytes, *, last: bool) -> None:
         if name == "tcp":
             raise ProtocolError("it invited us to tcp, which needs no invitation")
-        job: Job[Link] = Job(self.reactor, "with no answer", undo=lambda link: link.close())
+        job: Job[Stream] = Job(self.reactor, "with no answer", undo=lambda stream: stream.close())
         job.start_now(upgrade_to(name).join(self.info_for(name), details))
         try:
             limit = None if last else self.options.handshake_timeout * _JOIN_TIMEOUT_FRACTION
-            self.link = await outcome(job, limit)
+            self.stream = await outcome(job, limit)
         except OSError as error:
             reason = self.passed_over[name] = reason_of(error)
             log.debug("%s: passing over %s: %s", self.peer_address, name, reason)

@@ -10,12 +10,12 @@ from ferrule._base.address import Address
 from ferrule._base.errors import Error, PeerLost, ProtocolError
 from ferrule._base.options import Options
 from ferrule._protocol.handshake import MAX_BODY, NONCE_SIZE, Codec, Hello, Kind
-from ferrule._protocol.link import Link
+from ferrule._protocol.stream import Stream
 from ferrule._runtime.reactor import Reactor
 from ferrule._runtime.sockets import address_of
 from ferrule._runtime.tasks import readable
 from ferrule._transports.opening import TOKEN_SIZE, HandshakeInfo, Opened, Upgrade
-from ferrule._transports.tcp import TcpLink
+from ferrule._transports.tcp import TcpStream
 
 
 @functools.cache
@@ -41,7 +41,7 @@ class Handshake:
         self.peer_address = peer_address
         self.codec = Codec(is_server=is_server)
         self.passed_over: dict[str, str] = {}
-        self.link: Link | None = None  # other than TCP
+        self.stream: Stream | None = None  # other than TCP
         self._unsent = b""
         self._local_address: Address | None = None
 
@@ -113,21 +113,21 @@ class Handshake:
 
     def conclude(self, hello: Hello, private_data: bytes) -> Opened:
         addresses = self.local_address(), self.peer_address
-        link, self.link = self.link, None
-        if link is None:
+        stream, self.stream = self.stream, None
+        if stream is None:
             early = bytes(self.codec.unread)
-            link = TcpLink(self.sock.detach(), self.options.peer_timeout, early)
+            stream = TcpStream(self.sock.detach(), self.options.peer_timeout, early)
         limits = hello.max_message_size, hello.max_buffered
-        return Opened(link, *addresses, private_data, *limits, self.passed_over, hello.features)
+        return Opened(stream, *addresses, private_data, *limits, self.passed_over, hello.features)
 
-    def drop_link(self) -> None:
-        link, self.link = self.link, None
-        if link is not None:
-            link.close()
+    def drop_stream(self) -> None:
+        stream, self.stream = self.stream, None
+        if stream is not None:
+            stream.close()
 
     def close(self) -> None:
-        if self.link is not None:
-            self.drop_link()
+        if self.stream is not None:
+            self.drop_stream()
         if self.sock.fileno() >= 0:
             self.sock.close()
 

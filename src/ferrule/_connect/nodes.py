@@ -12,6 +12,8 @@ from ferrule._base.errors import Closed, ProtocolError, blamed
 from ferrule._base.options import OptionArguments, Options, check_count, options_for, parse_options
 from ferrule._connect import opening
 from ferrule._progress.channel import Channel
+from ferrule._progress.receives import start_reserved_receive
+from ferrule._progress.sends import start_reserved_send
 from ferrule._protocol import nodes
 from ferrule._protocol.nodes import Candidate, Note, Peer, Referee
 from ferrule._runtime.listening import Listener, PendingRequest
@@ -90,10 +92,10 @@ class Peering:
     def accept(self) -> Task[Member]:
         return self._arrivals.get(f"waiting for a node at {self.address}", self._give_back)
 
-    def close(self) -> Task[None]:
+    def close(self, failure: str | None) -> Task[None]:
         step = f"closing the node at {self.address}, so its connections were aborted"
         job: Job[None] = Job(self.reactor, step)
-        self.reactor.call_soon(self._close, job)
+        self.reactor.call_soon(self._close, job, failure)
         return job
 
     def stop(self) -> None:
@@ -107,14 +109,14 @@ class Peering:
             dial.job.cancel()
             self._fail(dial, error)
         for member in self._undecided:
-            member.channel.close()
+            member.channel.close_unattended()
         self._kept.clear()
         self._referee.forget_all()
         if self._look is not None:
             self._look.cancel()
 
-    def _close(self, job: Job[None]) -> None:
-        closers = [member.channel.close() for member in self._kept]
+    def _close(self, job: Job[None], failure: str | None) -> None:
+        closers = [member.channel.close(failure) for member in self._kept]
         self.stop()
 
         async def wait_for_all() -> None:
@@ -226,14 +228,14 @@ class Peering:
     async def _settle(self, member: Member) -> None:
         channel = member.channel
         if self.closed:
-            channel.close()
+            channel.close_unattended()
             return
         self._undecided.add(member)
         try:
             self._referee.established(member)
             self._plan_look()
             while member.undecided:
-                note = await outcome(channel.irecv_reserved(nodes.NOTE_TAG))
+                note = await outcome(start_reserved_receive(channel, nodes.NOTE_TAG))
                 if not member.undecided or self.closed:
                     break
                 try:
@@ -249,11 +251,11 @@ class Peering:
     def is_open(self, candidate: Candidate) -> bool:
         channel = _member(candidate).channel
         channel.refresh()
-        return channel.refusal is None
+        return not channel.closed
 
     def tell(self, candidate: Candidate, note: Note) -> None:
         with contextlib.suppress(OSError):  # whoever reads from it next is told
-            _member(candidate).channel.isend_reserved(note.pack(), nodes.NOTE_TAG)
+            start_reserved_send(_member(candidate).channel, note.pack(), nodes.NOTE_TAG)
 
     def keep(self, candidate: Candidate) -> None:
         member = _member(candidate)
@@ -266,7 +268,7 @@ class Peering:
 
     def drop(self, candidate: Candidate, instead: Candidate) -> None:
         member = _member(candidate)
-        member.channel.close()
+        member.channel.close_unattended()
         if member.dial is not None:
             self._succeed(member.dial, _member(instead))
 
@@ -297,7 +299,7 @@ class Peering:
 
     def _forget_ended(self) -> None:
         self._look = None
-        for member in [member for member in self._kept if member.channel.refusal is not None]:
+        for member in [member for member in self._kept if member.channel.closed]:
             self._referee.ended(member)
             if member.channel.over:
                 self._kept.remove(member)

@@ -24,7 +24,7 @@ from ferrule._base.options import (
     parse_options,
 )
 from ferrule._progress.channel import Channel
-from ferrule._progress.steward import Steward
+from ferrule._progress.service import Channels
 from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import Reactor, get_reactor, log
 from ferrule._runtime.tasks import Job, Task
@@ -37,12 +37,12 @@ _RDMA = "ferrule._transports.rdma"
 
 def _new_channel(reactor: Reactor, options: Options, opened: Opened) -> Channel:
     try:
-        steward = reactor.service(Steward)
-        channel = Channel(opened, options, steward, reactor.call_soon)
+        channels = reactor.service(Channels)
+        channel = Channel(opened, options, reactor)
     except BaseException:
-        opened.link.close()
+        opened.stream.close()
         raise
-    steward.admit(channel)
+    channels.admit(channel)
     return channel
 
 
@@ -68,7 +68,7 @@ async def open_listener(
 
     listen = _load(_RDMA).listen if address.scheme == "rdma" else server.open_tcp_listener
     finish = functools.partial(_new_channel, reactor, options)
-    reactor.service(Steward)  # now, while there are descriptors to be had
+    reactor.service(Channels)  # now, while there are descriptors to be had
     listener: Listener[Channel] = await listen(
         reactor, address, backlog, options, finish, Channel.abort
     )

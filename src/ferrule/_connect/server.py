@@ -109,14 +109,14 @@ class _Server(Handshake):
                 self.passed_over[name] = f"at the client: {printable(decode_note(body)[1])}"
                 return False
             try:
-                self.link = await outcome(invitation.link)
+                self.stream = await outcome(invitation.stream)
             except OSError as error:
                 return self._pass(name, reason_of(error))
             return True
         finally:
             invitation.close()
-            made = invitation.link
-            if self.link is None and made.finished and made.error is None:
+            made = invitation.stream
+            if self.stream is None and made.finished and made.error is None:
                 made.value.close()
 
     def _pass(self, name: str, reason: str) -> bool:
@@ -159,7 +159,7 @@ class _TcpRequest(PendingRequest[C]):
     async def send_accept(self, private_data: bytes) -> C:
         server = self._stop_watching()
         try:
-            name = "tcp" if server.link is None else server.link.name
+            name = "tcp" if server.stream is None else server.stream.name
             server.say(ACCEPT, encode_note(TRANSPORT_CODES[name], private_data))
             server.flush()
             return self._finish(server.conclude(self._hello, self.private_data))

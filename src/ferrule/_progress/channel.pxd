@@ -1,60 +1,87 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from ferrule._progress.patience cimport Backoff, Patience
-from ferrule._base.operation cimport Operation, Waiter
-from ferrule._protocol.verbs cimport Verbs
+from ferrule._base.lists cimport Node
+from ferrule._base.operation cimport Operation
+from ferrule._base.threads cimport Gil, Mutex
+from ferrule._progress.ownership cimport Move, Owner
+from ferrule._progress.watchers cimport Watcher
+from ferrule._protocol.link cimport Link, Ticket
+from ferrule._protocol.session cimport Session
+from ferrule._protocol.stream cimport Cause
 
 
-cdef extern from "<semaphore.h>" nogil:
-    ctypedef struct sem_t:
-        pass
-
-
-cdef class Watcher(Waiter):
-    cdef int update(self, Channel channel, int events) except -1
-    cdef int forget(self, Channel channel) except -1
-    cdef int note_attention(self, Channel channel) except -1
-    cdef int note_end(self, Channel channel, error) except -1
+cdef double TICK, SHORT_TICK
+cdef dict channels  # by address: those that have not been retired
 
 
 @cython.final
-cdef class Channel(Verbs):
-    cdef Py_ssize_t lockers
-    cdef unsigned long holder
-    cdef sem_t turnstile
-    cdef readonly bint inherited
+@cython.no_gc
+cdef class Channel:
+    cdef Session session
+    cdef Link link
     cdef readonly object opened
-    cdef object call_soon
+    cdef readonly str peer
+    cdef char peer_text[64]
+    cdef uint64_t peer_max_message_size
+    cdef double spin
+    cdef unsigned generation
+    cdef object reactor
+    cdef uint64_t failure_raised
+    cdef list unreleased  # finished operations that still hold buffers
 
-    cdef Watcher steward
-    cdef list watchers
-    cdef list sleepers  # of which only the first is a watcher
-    cdef Watcher lingerer  # one that nobody waits through just now, until the steward's next tick
-    cdef int events
-    cdef int keepers  # watchers that stand in for the steward
-    cdef bint hot
-    cdef int ticks_left  # that the steward lets pass before it takes over
-    cdef double closing_since
-    cdef double next_check
+    cdef Mutex mutex
+    cdef uint64_t contenders  # callers that wait for it, to whom pollers give way
 
-    cdef void* latest  # the operation of the latest call to wait or receive; only compared
-    cdef double check_interval
-    cdef Backoff glances
-    cdef readonly Patience patience
-    cdef object __weakref__
+    # Under the mutex.
+    cdef Owner owner
+    cdef void* caller  # the thread that is the CALLER
+    cdef Watcher* watcher  # of any other owner
+    cdef int events  # that a THREAD waits for
+    cdef Watcher* poller  # in whose epoll set it is
+    cdef int polled_events
+    cdef int sleepers
+    cdef bint attended  # by its caller, since the last tick
+    cdef int idle_waits
+    cdef uint64_t arrivals  # as a receive that polls without an operation last saw them
+    cdef double scheduled_within  # 0 if it is not scheduled
+    cdef bint disconnected
+    cdef Node due
 
-    cdef int attend(self) except -1
-    cdef int hand_back(self) except -1
-    cdef int drive(self, Operation until, bint woken) except -1
-    cdef bint try_drive(self) except -1
-    cdef int add_watcher(self, Watcher watcher) except -1
-    cdef int remove_watcher(self, Watcher watcher) except -1
-    cdef int let_linger(self, Watcher watcher) except -1
-    cdef int rearm(self) except -1
-    cdef int sweep(self, double now) except -1
-    cdef bint locked_here(self) noexcept
-    cdef bint favours(self, Operation operation) noexcept
-    cdef bint transfers_for(self, Operation operation) noexcept
-    cdef bint midway(self) noexcept
-    cdef bint waits_in_line(self, Operation operation) except -1
+    # Atomic, so that they may be read without it.
+    cdef uint64_t finished  # a stack of tickets, whose operations are yet to be let go of
+    cdef uint64_t in_background, needs_ticks
+
+    # The background thread's.
+    cdef Node scheduled, member, for_python
+    cdef bint is_retired  # under the agenda's mutex
+    cdef double attended_at, visit_delay, next_tick, tick_interval
+    cdef double delivered_at
+    cdef uint64_t delivery
+
+    cdef void enter(self, Gil* gil) noexcept nogil
+    cdef bint try_enter(self, Gil* gil) noexcept nogil
+    cdef void leave(self) noexcept nogil
+    cdef void publish(self) noexcept nogil
+    cdef void move(self, Move move, void* who) noexcept nogil
+    cdef void watch(self) noexcept nogil
+    cdef void unwatch(self) noexcept nogil
+    cdef void schedule(self, double delay) noexcept nogil
+    cdef int check_owner(self) except -1
+    cdef int reap(self) except -1
+    cdef object error_for(self, Cause* cause)
+    cpdef release_buffers(self)
+    cpdef refresh(self)
+
+
+@cython.no_gc
+cdef class ChannelOperation(Operation):
+    cdef Channel channel
+    cdef Ticket* ticket
+
+    cdef void track(self, Channel channel, Ticket* ticket) noexcept
+    cdef void stop(self) noexcept nogil
+    cdef bint holds_buffers(self) noexcept
+    cdef int let_go(self) except -1
+    cdef int check_status(self) except -1
+    cdef int check_started(self, bint started) except -1

@@ -1,287 +1,450 @@
-"""A connection that threads share: its lock, and who is asleep on its link.
+"""A session that threads share: its lock, its owner, and the way back to Python.
 
-Whoever waits on a channel drives it. Before sleeping, a watcher adds itself here; then everyone
-who leaves the lock arms the link again, or tells the watchers that there is work.
+Nothing under the lock needs the GIL, and nobody asks for the GIL while holding it. So the
+background thread gets on whatever Python is doing, and a finalizer may take the lock at any time.
+A caller passes its `Gil`, which is dropped if the lock is contended or the work is long.
+
+The engine holds a reference to each operation that it has been given. When one finishes it goes on
+a stack, from which the next thread that has the GIL lets go of it.
 """
 
 cimport cython
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdio cimport snprintf
+from libc.string cimport memcpy
 
-from ferrule._progress.patience cimport note_outcome, worth_trying
-from ferrule._base.native cimport cpu_relax, monotonic
-from ferrule._protocol.receiving cimport PROBE, Message, Receive
-from ferrule._protocol.session cimport Session
-from ferrule._runtime.bell cimport on_service_thread
+from ferrule._base.completion cimport complete, wake
+from ferrule._base.descriptors cimport generation
+from ferrule._base.epoll cimport EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, control
+from ferrule._base.lists cimport first, pop
+from ferrule._base.native cimport (
+    add_atomically, compare_and_swap, cpu_relax, exchange, load_acquire, store_release,
+)
+from ferrule._base.threads cimport drop_gil, lock, take_gil, try_lock, unlock
+from ferrule._progress cimport watchers
+from ferrule._progress.ownership cimport (
+    BACKGROUND, CALLER, HANDED_OVER, THREAD, UNCHANGED, owner_after,
+)
+from ferrule._protocol cimport stream as causes
+from ferrule._protocol.frames cimport MAX_REASON
+from ferrule._protocol.link cimport (
+    CANCELLED, ENDED, NOT_OPEN, OUT_OF_MEMORY, PENDING, SUCCEEDED,
+)
+from ferrule._protocol.session cimport OPEN, OVER, Close
+from ferrule._runtime.calls cimport on_service_thread
 
 import sys
 
-from ferrule._base.errors import inherited_error
+from ferrule._base import errors
+from ferrule._base.operation import cancelled_error
 
+cdef enum:
+    LOCK_SPINS = 100  # outlast a short call, which is cheaper than giving up the GIL
 
-cdef extern from "<semaphore.h>" nogil:
-    int sem_init(sem_t* semaphore, int shared, unsigned value)
-    int sem_wait(sem_t* semaphore)
-    int sem_post(sem_t* semaphore)
-
-cdef extern from *:
-    """
-    static __thread int locks_held;
-    """
-    int locks_held  # its address also names the thread
-
-# How long a receive polls with the GIL held, which covers a round trip between two busy cores.
-cdef double GLANCE = 2e-6
-cdef double CLOSE_GRACE = 0.25  # for the peer's answer, when all is delivered
-cdef double LINGER = 10.0  # for the peer's answer, when nobody waits for it
+TICK = 2e-3  # how long a caller may stay away
+SHORT_TICK = 200e-6  # while others depend on it, or written bytes are held back
+channels = {}
 
 
 def must_not_wait():
-    """Whether a finalizer is running where a wait for a lock or the service thread might hang."""
-    return locks_held > 0 or sys.is_finalizing() or on_service_thread()
-
-
-cdef class Watcher(Waiter):
-    cdef int update(self, Channel channel, int events) except -1:
-        """The events to wait for have changed. With none, the channel has work now."""
-        return 0
-
-    cdef int forget(self, Channel channel) except -1:
-        """The channel's descriptor is about to close."""
-        return 0
-
-    cdef int note_attention(self, Channel channel) except -1:
-        return 0
-
-    cdef int note_end(self, Channel channel, error) except -1:
-        return 0
+    """Whether a finalizer is running where a wait might hang, or hold up the service thread."""
+    return sys.is_finalizing() or on_service_thread()
 
 
 @cython.final
-cdef class Channel(Verbs):
-    def __init__(self, opened, options, Watcher steward, call_soon):
-        # Formatting an Address runs Python code, where Ctrl-C could cut a turn in half.
-        Session.__init__(
-            self, opened.link, str(opened.peer_address), options.max_message_size,
-            options.max_buffered, opened.peer_max_message_size, opened.peer_max_buffered,
+@cython.no_gc
+cdef class Channel:
+    def __init__(self, opened, options, reactor):
+        self.opened, self.reactor, self.generation = opened, reactor, generation
+        self.peer = str(opened.peer_address)
+        name = self.peer.encode()
+        snprintf(self.peer_text, sizeof(self.peer_text), "%s", <char*>name)
+        self.session = Session(
+            opened.stream, options.max_message_size, options.max_buffered,
+            opened.peer_max_buffered, options.silence_timeout or 0,
         )
-        sem_init(&self.turnstile, 0, 0)
-        self.opened = opened
-        self.steward = steward
-        self.call_soon = call_soon
-        self.watchers, self.sleepers = [], []
-        self.patience = Patience(options.spin)
-        self.check_interval = min(1.0, options.peer_timeout / 4)
+        self.link = self.session.link
+        self.peer_max_message_size, self.spin = opened.peer_max_message_size, options.spin
+        self.tick_interval = min(1, options.peer_timeout / 10, (options.silence_timeout or 8) / 8)
+        self.unreleased = []
+        self.owner = CALLER  # who is about to use it
 
-    cdef bint locked_here(self) noexcept:
-        return self.holder == <unsigned long>&locks_held
+    # The lock
 
-    cdef int enter(self) except -1:
-        """The GIL guards the count, so the lock costs nothing until it is contended."""
-        if self.inherited:
-            raise inherited_error()
-        if self.lockers and self.locked_here():
-            raise RuntimeError("a finalizer used a connection in the middle of another call on it")
-        self.lockers += 1
-        if self.lockers > 1:
-            with nogil:
-                while sem_wait(&self.turnstile):
-                    pass
-        self.holder = <unsigned long>&locks_held
-        (<int*>self.holder)[0] += 1
-        return 0
-
-    cdef int leave(self) except -1:
-        try:
-            if self.watchers:
-                self.rearm()
-        finally:
-            (<int*>self.holder)[0] -= 1
-            self.holder = 0
-            self.lockers -= 1
-            if self.lockers:
-                sem_post(&self.turnstile)
-        return 0
-
-    cdef int rearm(self) except -1:
-        cdef Watcher watcher
-        cdef int events
-        try:
-            events = self.arm()
-        except (OSError, MemoryError) as error:
-            return self.on_fault(error)
-        if events != self.events or events == 0:
-            self.events = events
-            for watcher in self.watchers:
-                watcher.update(self, events)
-        return 0
-
-    cdef int add_watcher(self, Watcher watcher) except -1:
-        self.enter()
-        try:
-            if not self.over:
-                self.watchers.append(watcher)
-                # Telling the others too would wake them, and each would wake this one in turn.
-                if len(self.watchers) > 1 and self.events:
-                    watcher.update(self, self.events)
-                else:
-                    self.events = 0
-        finally:
-            self.leave()
-        return 0
-
-    cdef int remove_watcher(self, Watcher watcher) except -1:
-        """Needs no lock: the list is only walked with the GIL held throughout."""
-        if watcher in self.watchers:
-            self.watchers.remove(watcher)
-            if watcher is self.lingerer:
-                self.lingerer = None
-            if not self.inherited:
-                watcher.forget(self)
-        return 0
-
-    cdef int let_linger(self, Watcher watcher) except -1:
-        """Spares it leaving and coming back. The one that lingered until now is removed."""
-        if self.lingerer is not None:
-            self.remove_watcher(self.lingerer)
-        if watcher in self.watchers:
-            self.lingerer = watcher
-        return 0
-
-    cdef int release_link(self, error) except -1:
-        while self.watchers:
-            self.remove_watcher(self.watchers[-1])
-        self.link.on_change = None
-        self.link.close()
-        return self.steward.note_end(self, error)
-
-    cdef int attend(self) except -1:
-        """The application is looking after this channel, so the steward need not."""
-        self.ticks_left = 1
-        return 0 if self.hot else self.hand_back()
-
-    cdef int hand_back(self) except -1:
-        """Has the steward look at this channel on its next tick."""
-        if not self.hot and not self.over and not self.inherited:
-            self.steward.note_attention(self)
-        return 0
-
-    cdef int drive(self, Operation until, bint woken) except -1:
-        self.enter()
-        try:
-            if woken and not self.over:
-                try:
-                    self.link.drain()
-                except OSError as error:
-                    self.on_fault(error)
-            self.turn(until)
-        finally:
-            self.leave()
-        return 0
-
-    cdef bint try_drive(self) except -1:
-        """Returns whether anything moved."""
-        cdef uint64_t before = self.moves
-        self.drive(None, False)
-        return self.moves != before
-
-    cdef bint favours(self, Operation operation) noexcept:
-        """Whether its waiter should poll on while things move. Not all may, or any traffic would
-        keep every idle waiter busy.
-        """
-        return self.latest == <void*>operation or self.transfers_for(operation)
-
-    cdef bint transfers_for(self, Operation operation) noexcept:
-        return self.outbox.moving is operation or (
-            type(self.reader.transfer) is Message
-            and (<Message>self.reader.transfer).receiver is operation
-        )
-
-    cdef bint midway(self) noexcept:
-        return self.outbox.moving is not None or self.reader.transfer is not None
-
-    cdef bint waits_in_line(self, Operation operation) except -1:
-        """Whether it is a receive that cannot end until another caller has resumed."""
-        cdef Receive receive, first
-        if type(operation) is not Receive:
-            return False
-        receive = <Receive>operation
-        if not receive.posted or receive.mode == PROBE:
-            return False
-        first = self.inbox.find(receive.tag).receiver
-        return first is not receive and first.holds
-
-    cdef int await_input(self, double limit) except -1:
-        cdef char* data
-        cdef double deadline = 0
-        self.attend()
-        if not self.link.cheap_peek or limit <= 0 or self.link.peek(&data):
-            return 0
-        if not worth_trying(&self.glances):
-            return 0
-        while True:
-            for _ in range(16):
+    cdef void enter(self, Gil* gil) noexcept nogil:
+        if not try_lock(&self.mutex):
+            add_atomically(&self.contenders, 1)
+            for _ in range(LOCK_SPINS):
                 cpu_relax()
-                if self.link.peek(&data):
-                    note_outcome(&self.glances, True)
-                    return 0
-            if deadline == 0:
-                deadline = monotonic() + min(limit, self.patience.spin, GLANCE)
-            elif monotonic() > deadline:
-                note_outcome(&self.glances, False)
-                return 0
+                if try_lock(&self.mutex):
+                    break
+            else:
+                drop_gil(gil)
+                lock(&self.mutex)
+            add_atomically(&self.contenders, -1)
+        self.link.gil = gil
 
-    cdef int sweep(self, double now) except -1:
-        """The deadlines of a channel, which the steward looks at a few times a second."""
-        if now < self.next_check and self.refusal is None:
-            return 0
-        if self.lockers:  # who may be calling off a copy, which would hold up the service thread
-            return 0
-        self.enter()
-        try:
-            if self.over:
-                return 0
-            if now >= self.next_check:
-                self.next_check = now + self.check_interval
-                self.link.check(now)
-            if self.refusal is None or self.over:
-                return 0
-            if not self.closing_since:
-                self.closing_since = now
-            if now - self.closing_since > CLOSE_GRACE and self.closing:
-                self.stop_waiting_for_peer()
-            # While the peer has yet to take our data, we stay for as long as it lives.
-            if now - self.closing_since > LINGER and self.stop_waiting_for_peer():
-                self.end(self.refusal, True)
-        except (OSError, MemoryError) as error:
-            self.on_fault(error)
-        finally:
-            self.leave()
-        return 0
-
-    def refresh(self):
-        """A turn for a caller that polls: it leaves the steward to watch for the peer's death."""
-        if self.inherited or not self.locked_here():
-            self.drive(None, False)
-
-    def end_soon(self, verb):
-        """For finalizers: returns whether it had to leave the call to the service thread."""
-        if not must_not_wait():
+    cdef bint try_enter(self, Gil* gil) noexcept nogil:
+        if load_acquire(&self.contenders) or not try_lock(&self.mutex):
             return False
-        self.call_soon(verb)
+        self.link.gil = gil
         return True
 
-    def close_soon(self):
-        self.call_soon(self.close_unattended)
+    cdef void leave(self) noexcept nogil:
+        """Has whatever the holder has changed seen to, by the holder or by the owner."""
+        cdef bint needs_plan
+        self.session.settle()
+        if first(&self.link.finished) != NULL:
+            self.publish()
+        needs_plan = first(&self.session.inbox.unplanned) != NULL
+        if self.disconnected:
+            pass
+        elif self.session.state == OVER:
+            self.move(HANDED_OVER, NULL)
+            self.unwatch()
+            self.session.stream.disconnect()
+            self.schedule(SHORT_TICK)
+            self.disconnected = True
+        else:
+            if self.owner != CALLER:
+                self.watch()
+            if self.link.corked or self.session.stream.corked:
+                self.schedule(SHORT_TICK)
+            store_release(
+                &self.needs_ticks,
+                needs_plan or self.session.state != OPEN or self.session.inbox.planning,
+            )
+            if needs_plan and (self.link.gil == NULL or not self.link.gil.plans):
+                watchers.ask_python(&self.for_python, <void*>self, NULL)
+        unlock(&self.mutex)
 
-    def close_unattended(self):
-        """Nobody will wait for the peer's answer, so the steward watches for it at once."""
-        self.close()
-        self.hot = False
-        self.steward.watch(self)
+    cdef void publish(self) noexcept nogil:
+        """Only now may others see that operations have finished, and take their memory back."""
+        cdef Ticket* ticket
+        cdef bint has_callbacks = False
+        while (ticket := <Ticket*>pop(&self.link.finished)) != NULL:
+            complete(ticket.completion)
+            has_callbacks |= ticket.has_callbacks
+            while True:
+                ticket.next = <Ticket*>load_acquire(&self.finished)
+                if compare_and_swap(&self.finished, <uint64_t>ticket.next, <uint64_t>ticket):
+                    break
+        if has_callbacks and not self.disconnected:
+            watchers.ask_python(&self.for_python, <void*>self, NULL)
 
-    def shutdown(self):
-        return self.close()
+    # The owner
 
-    def disown(self):
-        self.inherited = self.over = True
-        self.refusal = inherited_error()
-        self.link.disown()
+    cdef void move(self, Move move, void* who) noexcept nogil:
+        """`who` is a calling thread, or the `Watcher` of one that parks."""
+        cdef Owner owner = owner_after(move, self.owner)
+        cdef Watcher* watcher = <Watcher*>who
+        if owner == UNCHANGED or self.disconnected:
+            return
+        if owner == CALLER:
+            watcher, self.caller = NULL, who
+            self.schedule(SHORT_TICK if self.sleepers else TICK)
+        elif owner == BACKGROUND:
+            watcher = watchers.agenda.watcher
+        if watcher != self.watcher:
+            if self.watcher != NULL and self.owner != THREAD:
+                watchers.cancel_due(self.watcher, &self.due)
+            # A loop keeps it in its set until that wakes it, since its task will soon be back.
+            if self.owner == BACKGROUND or owner == THREAD:
+                self.unwatch()
+            watchers.release(self.watcher)
+            self.watcher = watchers.retain(watcher) if watcher != NULL else NULL
+            store_release(&self.in_background, owner == BACKGROUND)
+        self.owner = owner
+
+    cdef void watch(self) noexcept nogil:
+        """Makes sure that the owner, which sleeps, wakes when there is something to do."""
+        cdef int events = self.session.arm(), action = EPOLL_CTL_MOD
+        if self.owner == THREAD:
+            if events == 0 or events & ~self.events:
+                wake(&self.watcher.waker)
+            return
+        if events and (self.poller != self.watcher or self.polled_events != events):
+            if self.poller != self.watcher:
+                self.unwatch()
+                self.poller, action = watchers.retain(self.watcher), EPOLL_CTL_ADD
+            self.polled_events = events
+            if control(self.poller.epoll.fd, action, self.session.stream.fd, events,
+                       <uint64_t><void*>self):
+                events = self.link.out_of_memory()
+        if events == 0:
+            watchers.make_due(self.watcher, &self.due, <void*>self)
+
+    cdef void unwatch(self) noexcept nogil:
+        if self.poller != NULL:
+            control(self.poller.epoll.fd, EPOLL_CTL_DEL, self.session.stream.fd, 0, 0)
+            watchers.release(self.poller)
+            self.poller = NULL
+
+    cdef void schedule(self, double delay) noexcept nogil:
+        """Has the background thread look at it."""
+        if not self.disconnected and not 0 < self.scheduled_within <= delay:
+            self.scheduled_within = delay
+            watchers.schedule(&watchers.agenda.scheduled, &self.scheduled, <void*>self, delay)
+
+    # With the GIL
+
+    cdef int check_owner(self) except -1:
+        if self.generation != generation:
+            raise errors.inherited_error()
+        return 0
+
+    cdef int reap(self) except -1:
+        """Runs no Python code but finalizers, so a caller with a message in hand may call it."""
+        cdef Ticket* ticket
+        cdef ChannelOperation operation
+        if self.unreleased and not on_service_thread():
+            self.release_buffers()
+        if not load_acquire(&self.finished) or self.generation != generation:
+            return 0
+        ticket = <Ticket*>exchange(&self.finished, 0)
+        while ticket != NULL:
+            operation, ticket = <ChannelOperation>ticket.operation, ticket.next
+            if add_atomically(&operation.ticket.references, -1) == 0:
+                Py_DECREF(operation)
+            if operation.ticket.has_callbacks:
+                operation.run_callbacks()
+            if not on_service_thread() or not operation.holds_buffers():
+                operation.let_go()
+                continue
+            if not self.unreleased:
+                self.reactor.defer((<object>self).release_buffers)
+            self.unreleased.append(operation)
+        return 0
+
+    cpdef release_buffers(self):
+        """Their finalizers are the application's, so the service thread leaves this to others."""
+        with cython.critical_section(self):
+            while self.unreleased:
+                (<ChannelOperation>self.unreleased.pop()).let_go()
+
+    cdef object error_for(self, Cause* cause):
+        text = cause.text.decode("ascii", "replace")
+        if cause.kind == causes.CLOSED_HERE:
+            return errors.Closed(f"the connection to {self.peer} is closed")
+        if cause.kind == causes.CLOSED_BY_PEER:
+            return errors.Closed(f"{self.peer} closed the connection")
+        if cause.kind == causes.ABORTED_HERE:
+            return errors.Closed(f"the connection to {self.peer} was aborted by this side")
+        if cause.kind == causes.BROKEN:
+            return errors.ProtocolError(f"{self.peer} broke the protocol: {text}")
+        if cause.kind == causes.FAILED:
+            return errors.Error(f"the connection to {self.peer} failed: {text}")
+        if cause.kind == causes.LOST:
+            return errors.PeerLost(f"lost {self.peer}: {text}")
+        if not self.session.reader.reason_size:
+            return errors.PeerLost(f"lost {self.peer}: it aborted")
+        reason = self.session.reader.reason[:self.session.reader.reason_size]
+        return errors.PeerLost(
+            f"lost {self.peer}: it aborted: {errors.printable(reason)}",
+            reason=reason.decode("utf-8", "replace"),
+        )
+
+    @property
+    def inherited(self):
+        return self.generation != generation
+
+    @property
+    def closed(self):
+        return self.inherited or self.state() != OPEN
+
+    @property
+    def over(self):
+        return self.inherited or self.state() == OVER
+
+    def state(self):
+        cdef Gil gil = Gil(NULL, False)
+        self.enter(&gil)
+        cdef int state = self.session.state
+        unlock(&self.mutex)
+        take_gil(&gil)
+        return state
+
+    def counts(self):
+        cdef Gil gil = Gil(NULL, False)
+        cdef uint64_t[5] counts
+        cdef char[256] slow_path
+        cdef bint ours = self.generation == generation
+        if ours:
+            self.enter(&gil)
+        counts[0], counts[1] = self.session.outbox.messages, self.session.outbox.bytes
+        counts[2], counts[3] = self.session.inbox.messages, self.session.inbox.bytes
+        counts[4] = self.session.inbox.budget.charged
+        memcpy(slow_path, self.session.stream.slow_path, sizeof(slow_path))
+        if ours:
+            unlock(&self.mutex)
+        take_gil(&gil)
+        return {
+            "messages_sent": counts[0],
+            "bytes_sent": counts[1],
+            "messages_received": counts[2],
+            "bytes_received": counts[3],
+            "bytes_buffered": counts[4],
+            "slow_path": slow_path.decode("ascii", "replace") or None,
+        }
+
+    cpdef refresh(self):
+        """A turn for a caller that only looks, and so does not take over."""
+        cdef Gil gil = Gil(NULL, False)
+        self.check_owner()
+        self.enter(&gil)
+        self.session.progress(False, NULL)
+        self.leave()
+        take_gil(&gil)
+        self.reap()
+
+    def close(self, str failure=None):
+        """With a `failure`, the peer gets that as a reason, in place of a clean end."""
+        cdef Closing closing = Closing.__new__(Closing)
+        cdef Gil gil = Gil(NULL, False)
+        cdef bytes text = None if failure is None else encode_reason(failure)
+        cdef char* farewell = NULL if text is None else <char*>text
+        self.check_owner()
+        closing.track(self, &closing.close.ticket)
+        self.enter(&gil)
+        self.session.close(&closing.close, farewell)
+        self.leave()
+        take_gil(&gil)
+        self.reap()
+        return closing
+
+    def close_unattended(self, str failure=None):
+        """Nobody will wait for the peer's answer."""
+        cdef Gil gil = Gil(NULL, False)
+        cdef bytes text = None if failure is None else encode_reason(failure)
+        cdef char* farewell = NULL if text is None else <char*>text
+        if self.generation == generation:
+            self.enter(&gil)
+            self.session.close(NULL, farewell)
+            self.move(HANDED_OVER, NULL)
+            self.leave()
+            take_gil(&gil)
+            self.reap()
+
+    def abort(self, str reason=""):
+        cdef Gil gil = Gil(NULL, False)
+        cdef bytes text = encode_reason(reason)
+        cdef char* data = text
+        cdef size_t size = len(text)
+        if self.generation == generation:
+            self.enter(&gil)
+            self.session.abort(data, size)
+            self.move(HANDED_OVER, NULL)
+            self.leave()
+            take_gil(&gil)
+            self.reap()
+
+
+cdef bytes encode_reason(str reason):
+    """Cut short between two characters."""
+    return reason[:MAX_REASON].encode("utf-8", "replace")[:MAX_REASON].decode(
+        "utf-8", "ignore"
+    ).encode()
+
+
+@cython.no_gc
+cdef class ChannelOperation(Operation):
+    """One that a session carries out. Its subclass has the session's part of it."""
+
+    cdef void track(self, Channel channel, Ticket* ticket) noexcept:
+        """Just before the ticket is given to the session, which is sure to finish it."""
+        self.channel, self.ticket = channel, ticket
+        ticket.completion, ticket.operation, ticket.references = &self.completion, <void*>self, 1
+        Py_INCREF(self)
+
+    cdef void stop(self) noexcept nogil:
+        """Finishes it at once, under the lock."""
+
+    cdef bint holds_buffers(self) noexcept:
+        return False
+
+    cdef int let_go(self) except -1:
+        """It has finished, so its buffers may be the application's again."""
+        return 0
+
+    cdef int check_status(self) except -1:
+        """Raises the errors that all kinds have in common."""
+        cdef Session session = self.channel.session
+        if self.ticket.status == CANCELLED:
+            raise cancelled_error()
+        if self.ticket.status == OUT_OF_MEMORY:
+            raise MemoryError
+        if self.ticket.status == NOT_OPEN or self.ticket.status == ENDED:
+            if self.ticket.status == ENDED or session.refusal.kind != causes.CLOSED_HERE:
+                store_release(&self.channel.failure_raised, True)
+            raise self.channel.error_for(
+                &session.refusal if self.ticket.status == NOT_OPEN else &session.ending
+            )
+        return 0
+
+    cdef int check_started(self, bint started) except -1:
+        self.channel.reap()
+        if not started:
+            self.let_go()
+            self.check_status()
+        return 0
+
+    def add_callback(self, callback):
+        cdef Gil gil = Gil(NULL, False)
+        self.channel.enter(&gil)
+        self.ticket.has_callbacks |= self.ticket.status == PENDING
+        unlock(&self.channel.mutex)
+        take_gil(&gil)
+        Operation.add_callback(self, callback)
+
+    cpdef result(self):
+        self.channel.reap()
+        self.let_go()
+        self.check_status()
+
+    def done(self):
+        if not self.is_finished():
+            self.channel.refresh()
+        if not self.is_finished():
+            return False
+        self.let_go()
+        return True
+
+    def cancel(self):
+        cdef Gil gil = Gil(NULL, False)
+        cdef bint stopped = False
+        if not self.is_finished():
+            self.channel.check_owner()
+            self.channel.enter(&gil)
+            if self.ticket.status == PENDING:
+                self.stop()
+                stopped = self.ticket.status == CANCELLED
+            self.channel.leave()
+            take_gil(&gil)
+            self.channel.reap()
+        self.let_go()
+        return stopped
+
+    def abandon(self):
+        if self.channel.generation == generation and not self.cancel():
+            self.give_back()
+
+
+@cython.final
+@cython.no_gc
+cdef class Closing(ChannelOperation):
+    cdef Close close
+
+    cdef void stop(self) noexcept nogil:
+        self.channel.session.stop_close(&self.close)
+
+    cpdef result(self):
+        self.channel.reap()
+        if self.ticket.status != SUCCEEDED:
+            if self.ticket.status != ENDED or not load_acquire(&self.channel.failure_raised):
+                self.check_status()
+
+    def describe(self):
+        return (
+            f"closing, so the connection to {self.channel.peer} was aborted; what had been sent "
+            "may still arrive"
+        )

@@ -1,21 +1,177 @@
-"""How a thread waits for operations: it drives their channels, polls for a moment, then sleeps."""
+"""How a thread waits for operations: it polls for a moment, and then parks."""
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
+from libc.stdlib cimport free, malloc
+from posix.time cimport timespec
+from posix.unistd cimport getpid, read, usleep
 
-from ferrule._progress.patience cimport Patience
-from ferrule._progress.share cimport loop_wanted
-from ferrule._progress.sleeper cimport this_thread
-from ferrule._progress.yielding cimport let_others_run, take_breath
-from ferrule._base.native cimport monotonic
-from ferrule._transports.gather cimport push_all
+from ferrule._base.completion cimport (
+    ASLEEP, AWAKE, Subscription, subscribe, unsubscribe,
+)
+from ferrule._base.descriptors cimport generation
+from ferrule._base.native cimport compare_and_swap, exchange, monotonic
+from ferrule._base.system cimport POLLIN, pollfd, ppoll, thread_id
+from ferrule._base.threads cimport Gil, drop_gil, take_gil
+from ferrule._progress.channel cimport Channel, ChannelOperation
+from ferrule._progress.ownership cimport HANDED_OVER, THREAD, THREAD_PARKS, THREAD_POLLS
+from ferrule._progress.policy cimport note_woken
+from ferrule._progress.polling cimport (
+    FINISHED, IDLE, NEEDS_PYTHON, OUT_OF_TIME, Outcome, Thread, Wait, Waiting, any_finished,
+    attend, end_wait, poll, regain_gil, this_thread, waiting_for, waiting_for_any,
+)
+from ferrule._progress.watchers cimport Watcher, new_watcher, release
 
-cdef Py_ssize_t FEW = 8
-cdef int SPIN_MIDWAY = 4
-cdef double LOOK_INTERVAL = 50e-6  # at operations that another thread may have finished
-cdef double MAX_POLL = 100e-6  # without an operation, and so without a look at signals
+import sys
+
+from ferrule._base.errors import Error
+
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef unsigned pthread_key_t
+    int pthread_key_create(pthread_key_t* key, void (*destructor)(void*) noexcept nogil)
+    int pthread_setspecific(pthread_key_t key, void* value)
+
+cdef enum:
+    MAX_IDLE_WAITS = 16  # after which a channel that is one of many goes to the background
+
+# A signal that comes just before the sleep, or to another thread, does not interrupt it.
+cdef double MAIN_THREAD_NAP = 0.05
+cdef double NAP = 3600
+cdef double NAP_WITHOUT_DESCRIPTORS = 2e-3
+
+cdef pthread_key_t watcher_key
+
+
+cdef void release_at_thread_exit(void* watcher) noexcept nogil:
+    release(<Watcher*>watcher)
+
+
+pthread_key_create(&watcher_key, release_at_thread_exit)
+
+
+cdef Watcher* watcher_of(Thread* thread) noexcept nogil:
+    if thread.watcher == NULL or thread.watcher.waker.event.generation != generation:
+        thread.watcher, thread.is_main = new_watcher(False), thread_id() == getpid()
+        pthread_setspecific(watcher_key, thread.watcher)
+    return thread.watcher
+
+
+cdef pollfd park_on(Channel channel, Wait* wait, bint takes_over) noexcept nogil:
+    """Only the owner polls the descriptor, so a message wakes few threads however many wait."""
+    cdef pollfd entry = pollfd(-1, 0, 0)
+    channel.enter(&wait.gil)
+    channel.sleepers += 1
+    if takes_over:
+        channel.move(THREAD_PARKS, wait.thread.watcher)
+    if channel.owner == THREAD and channel.watcher == wait.thread.watcher:
+        channel.events = channel.session.arm()
+        entry = pollfd(channel.session.stream.fd, channel.events, 0)
+    channel.leave()
+    return entry
+
+
+cdef bint resume_on(Channel channel, Wait* wait, bint ready) noexcept nogil:
+    """Returns whether this thread is still the one that drives it."""
+    cdef bint owned
+    channel.enter(&wait.gil)
+    channel.sleepers -= 1
+    if owned := channel.owner == THREAD and channel.watcher == wait.thread.watcher:
+        if ready:
+            channel.session.progress(True, wait.until)
+            channel.idle_waits, wait.moved = 0, True
+        elif wait.channel_count > 1:
+            channel.idle_waits += 1
+        if channel.idle_waits > MAX_IDLE_WAITS or (
+            channel.sleepers and wait.until != NULL and wait.until.status
+        ):
+            channel.move(HANDED_OVER, NULL)
+            channel.idle_waits = 0
+        else:
+            channel.move(THREAD_POLLS, wait.thread)
+            channel.attended = True
+    channel.leave()
+    return owned
+
+
+cdef Outcome park(Wait* wait, bint takes_over, bint* owned) noexcept nogil:
+    """Until an operation ends, a channel has work, a signal comes or the deadline passes."""
+    cdef Watcher* watcher = watcher_of(wait.thread)
+    cdef Subscription* subscriptions = <Subscription*>malloc(
+        wait.count * sizeof(Subscription) + (wait.channel_count + 1) * sizeof(pollfd)
+    )
+    cdef pollfd* fds = <pollfd*>(subscriptions + wait.count)
+    cdef double nap = MAIN_THREAD_NAP if wait.thread.is_main else NAP
+    cdef int ready = 1
+    cdef size_t index
+    cdef uint64_t wake_ups
+    drop_gil(&wait.gil)
+    if watcher == NULL or subscriptions == NULL:
+        free(subscriptions)
+        usleep(<unsigned>(1e6 * NAP_WITHOUT_DESCRIPTORS))
+        return NEEDS_PYTHON
+    exchange(&watcher.waker.state, AWAKE)
+    for index in range(wait.count):
+        subscribe(
+            &subscriptions[index], &(<Operation>wait.operations[index]).completion, &watcher.waker,
+            NULL,
+        )
+    fds[0] = pollfd(watcher.waker.event.fd, POLLIN, 0)
+    for index in range(wait.channel_count):
+        fds[index + 1] = park_on(<Channel>wait.channels[index], wait, takes_over)
+    if compare_and_swap(&watcher.waker.state, AWAKE, ASLEEP):
+        ready = sleep(fds, wait.channel_count + 1, min(nap, wait.deadline - monotonic()))
+    exchange(&watcher.waker.state, AWAKE)
+    if fds[0].revents:
+        read(fds[0].fd, &wake_ups, sizeof(wake_ups))
+    for index in range(wait.count):
+        unsubscribe(&subscriptions[index])
+    note_woken(&wait.thread.policy, wait.spin, monotonic())
+    owned[0] = False
+    for index in range(wait.channel_count):
+        owned[0] |= resume_on(<Channel>wait.channels[index], wait, fds[index + 1].revents)
+    free(subscriptions)
+    if any_finished(wait):
+        return FINISHED
+    if monotonic() >= wait.deadline:
+        return OUT_OF_TIME
+    return IDLE if ready > 0 else NEEDS_PYTHON
+
+
+cdef int sleep(pollfd* fds, size_t count, double seconds) noexcept nogil:
+    cdef timespec timeout
+    seconds = max(0.0, seconds)
+    timeout.tv_sec = <long>seconds
+    timeout.tv_nsec = <long>((seconds - <long>seconds) * 1e9)
+    return ppoll(fds, count, &timeout, NULL)
+
+
+cdef Outcome poll_and_park(Wait* wait) noexcept nogil:
+    """A thread from which another has taken the channel leaves it with that one."""
+    cdef double until = monotonic() + MAIN_THREAD_NAP
+    cdef bint owned = True
+    cdef Outcome outcome = IDLE
+    while outcome == IDLE:
+        if owned and (outcome := poll(wait)) != IDLE:
+            break
+        outcome = park(wait, owned, &owned)
+        if outcome == IDLE and wait.thread.is_main and monotonic() > until:
+            outcome = NEEDS_PYTHON
+    end_wait(wait)
+    regain_gil(wait)
+    return outcome
+
+
+cdef int wait_for(Waiting waiting) except -1:
+    cdef size_t index
+    while poll_and_park(&waiting.wait) == NEEDS_PYTHON:
+        waiting.make_plans()
+        PyErr_CheckSignals()
+    for index in range(waiting.wait.channel_count):
+        (<Channel>waiting.wait.channels[index]).reap()
+    return 0
 
 
 cpdef double check_timeout(timeout) except -1:
@@ -32,200 +188,50 @@ cpdef double check_timeout(timeout) except -1:
     return seconds
 
 
-cdef object poll_for(Channel channel, uint64_t tag, Mode mode, Py_buffer* view, double limit,
-                     bint task):
-    """After `take` has failed: the message, if it comes soon and needs no operation, or None."""
-    cdef Patience patience = channel.patience
-    cdef double start, now
-    limit = min(limit, patience.spin, MAX_POLL)
-    if limit <= 0 or patience.backoff.skips or patience.stretch or not channel.only_lacks_input():
-        return None
-    push_all()
-    start = now = monotonic()
-    while now - start <= limit:
-        if task and loop_wanted(now):
-            return None
-        let_others_run(now, start)
-        contents = channel.take(tag, mode, view, 0)
-        now = monotonic()
-        if contents is not None or not channel.only_lacks_input():
-            patience.note_hit(now - start)
-            return contents
-    if limit == patience.spin:
-        patience.note_giving_up(start, now)
-        patience.backoff.skips += 1  # for the wait that follows
-    return None
-
-
-cdef bint spin_for(Operation operation, double deadline, bint task) except -1:
-    """Drives the channel until nothing has moved for as long as it may poll, or what moves is left
-    to another waiter. Returns whether it finished.
-    """
-    cdef Channel channel = operation.channel
-    cdef Patience patience = channel.patience
-    cdef uint64_t moves = channel.moves
-    cdef double now, idle_since = 0, allowance = 0
-    while True:
-        channel.attend()
-        channel.drive(operation, False)
-        now = monotonic()
-        if operation.finished or channel.moves != moves:
-            if idle_since:
-                patience.note_hit(now - idle_since)
-            if operation.finished or now >= deadline or not channel.favours(operation):
-                return operation.finished
-            moves, idle_since = channel.moves, 0
-            take_breath(now)
-            continue
-        if not idle_since:
-            if now >= deadline:
-                return False
-            push_all()
-            idle_since, allowance = now, patience.allowance()
-            if channel.midway():  # more is known to be on its way, and a sleep would stall both
-                allowance = max(allowance, SPIN_MIDWAY * patience.spin)
-        if now >= min(deadline, idle_since + allowance) or (task and loop_wanted(now)):
-            patience.note_giving_up(idle_since, now)
-            return False
-        let_others_run(now, idle_since)
-        PyErr_CheckSignals()
-
-
-cdef list finished_among(list operations):
-    cdef Operation operation
-    return [operation for operation in operations if operation.finished]
-
-
-cdef list channels_to_drive(list operations):
-    """Among many, the quiet ones are left to the steward, so that they cost the rest nothing."""
-    cdef Operation operation
-    cdef Channel channel
-    cdef bint few = len(operations) <= FEW
-    channels = {}
-    for operation in operations:
-        if operation.channel is not None:
-            channel = <Channel?>operation.channel
-            if few or channel.hot or channel.keepers or channel.inherited:
-                channels[channel] = None
-    return list(channels)
-
-
-cdef list spin_for_any(list operations, list channels, double deadline, bint task):
-    """Returns the operations that have finished."""
-    cdef Channel channel
-    cdef double now, idle_since = 0, allowance = 0, next_look = monotonic() + LOOK_INTERVAL
-    cdef bint moved
-    push_all()
-    while True:
-        moved = False
-        now = monotonic()
-        for channel in channels:
-            if channel.try_drive():
-                channel.attend()
-                moved = True
-        if moved and idle_since:
-            for channel in channels:
-                channel.patience.note_hit(now - idle_since)
-        if moved or now >= next_look:
-            finished = finished_among(operations)
-            if finished or now >= deadline:
-                return finished
-            next_look = monotonic() + LOOK_INTERVAL
-        if moved:
-            idle_since = 0
-            take_breath(now)
-            continue
-        if not idle_since:
-            idle_since, allowance = now, 0
-            for channel in channels:
-                allowance = max(allowance, channel.patience.allowance())
-        if now >= min(deadline, idle_since + allowance) or (task and loop_wanted(now)):
-            for channel in channels:
-                channel.patience.note_giving_up(idle_since, now)
-            return finished_among(operations)
-        let_others_run(now, idle_since)
-        PyErr_CheckSignals()
-
-
 cpdef bint wait(Operation operation, double limit) except -1:
     """Returns whether it finished within `limit` seconds. It is not cancelled."""
-    cdef Channel channel = operation.channel
-    cdef double deadline
-    if operation.finished:
+    if operation.is_finished():
         return True
-    deadline = monotonic() + limit if limit < INFINITY else limit
-    if channel is not None:
-        channel.latest = <void*>operation
-        if spin_for(operation, deadline, False):
-            return True
-    while not operation.finished:
-        PyErr_CheckSignals()
-        if channel is None:
-            this_thread().sleep([operation], [], deadline)
-        else:
-            sleep_on(channel, operation, deadline)
-        if monotonic() >= deadline:
-            break
-    return operation.finished
-
-
-cdef int sleep_on(Channel channel, Operation operation, double deadline) except -1:
-    cdef uint64_t moves = channel.moves
-    channel.keepers += 1
-    try:
-        this_thread().sleep([operation], [channel], deadline)
-    finally:
-        channel.keepers -= 1
-        channel.attend()
-    if not operation.finished and channel.moves != moves and channel.favours(operation):
-        spin_for(operation, deadline, False)
-    return 0
+    if not isinstance(operation, ChannelOperation) and sys.is_finalizing():
+        raise Error(f"Python is shutting down, so there is no point in {operation.describe()}")
+    wait_for(waiting_for(operation, limit))
+    return operation.is_finished()
 
 
 def wait_any(list operations, double limit):
     """Until one has finished or `limit` seconds have passed."""
-    cdef double deadline = monotonic() + limit
-    finished = finished_among(operations)
-    while operations and not finished:
-        channels = channels_to_drive(operations)
-        finished = spin_for_any(operations, channels, deadline, False)
-        if not finished:
-            PyErr_CheckSignals()
-            this_thread().sleep(operations, channels, deadline)
-            finished = finished_among(operations)
-            if monotonic() >= deadline:
-                break
+    cdef Operation operation
+    for operation in operations:
+        if operation.is_finished():
+            return
+    if operations:
+        wait_for(waiting_for_any(operations, limit))
 
 
 def pick_finished(list given, list operations, double limit):
     """The items of `given` whose operations have finished, after a wait for any of them."""
     cdef Operation operation
+    cdef Channel channel
+    cdef Gil gil = Gil(NULL, False)
     picked = []
     for index, operation in enumerate(operations):
-        if operation.finished:
+        if operation.is_finished() and operation.done():
             picked.append(given[index])
-            if operation.channel is not None:  # it is likely to be busy again
-                (<Channel?>operation.channel).attend()
+            if isinstance(operation, ChannelOperation):  # it is likely to be busy again
+                channel = (<ChannelOperation>operation).channel
+                if limit and channel.generation == generation and channel.try_enter(&gil):
+                    attend(channel, this_thread(), True)
+                    channel.attended = True
+                    channel.leave()
+                    take_gil(&gil)
     if operations and not picked:
         raise TimeoutError(f"none of {len(given)} operations ended within {limit:g} s")
     return picked
 
 
-cpdef abandon(Operation operation):
-    """`Operation.abandon`, from wherever an interrupted call may find itself."""
-    cdef Channel channel = operation.channel
-    if channel is not None:
-        if channel.inherited:
-            return
-        if channel.locked_here():  # the collector closed a coroutine in the middle of a call
-            channel.call_soon(abandon, operation)
-            return
-    operation.abandon()
-
-
-cdef conclude(Operation operation, double limit):
+cdef object conclude(Operation operation, double limit):
     """The result, after a wait that may have run out."""
-    if not operation.finished:
+    if not operation.is_finished():
         doing = operation.describe
         if operation.cancel():
             raise TimeoutError(f"timed out after {limit:g} s {doing()}")
@@ -238,18 +244,24 @@ cpdef finish(Operation operation, timeout):
     try:
         limit = check_timeout(timeout)
         wait(operation, limit if timeout is None else operation.patience(limit))
+        return conclude(operation, limit)
     except BaseException:
-        abandon(operation)
+        operation.abandon()
         raise
-    return conclude(operation, limit)
+
+
+def run(start, *arguments, timeout):
+    """`finish(start(*arguments), timeout)`, with no moment between the two for Ctrl-C."""
+    check_timeout(timeout)
+    return finish(start(*arguments), timeout)
 
 
 @cython.final
 cdef class Performer:
-    """`perform[start, arguments, timeout, wrap]` is `wrap(finish(start(*arguments), timeout))`.
+    """`perform[start, arguments, timeout, wrap]` is `run`, for a result that must not be lost.
 
-    Spelt out in Python, Ctrl-C could strike between those calls, and leave an operation running
-    or drop its result. It strikes as any call into C returns, hence the subscript.
+    CPython raises a pending Ctrl-C as a call into C returns, which drops the call's result. It lets
+    the value of a subscript through. `wrap`, if it is not None, is applied to the result.
     """
 
     def __getitem__(self, tuple steps):

@@ -1,257 +1,251 @@
 """The caller's side of one-sided access.
 
-A get or put goes straight to the peer's memory if the link can do that and the peer has said
+A get or put goes straight to the peer's memory if the transport can do that and the peer has said
 where. Every other one, mistakes included, is asked of the peer, whose refusal harms nothing.
 """
 
 cimport cython
-from cpython.buffer cimport PyBuffer_Release
-from libc.string cimport memcpy, memset
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy
 
+from ferrule._base.lists cimport append, first, init_list, prepend, unlink
+from ferrule._base.segments cimport add_range, clear_segments
+from ferrule._base.table cimport table_add, table_clear, table_get, table_remove
+from ferrule._base.threads cimport drop_gil
 from ferrule._protocol cimport frames
-from ferrule._protocol.link cimport MAX_ACCESSES
-from ferrule._protocol.regions cimport (
-    CLOSING, GRANTED, KEY_SIZE, MAX_ASKED, OUT_OF_BOUNDS, READ_ONLY, fits, key_at,
-)
-
-from collections import deque
-
-from ferrule._base.errors import AccessDenied, Closed, ProtocolError
+from ferrule._protocol.frames cimport GRANTED, MAX_ASKED, MAX_BLOCKS, fits
+from ferrule._protocol.link cimport DENIED, GET_DATA, SUCCEEDED
+from ferrule._protocol.stream cimport COPIED, NEVER_POSSIBLE
+from ferrule._protocol.writer cimport COMMITTING
 
 cdef enum:
-    MAX_SHARED = 16384  # regions beyond this are reached by asking
-
-
-@cython.no_gc
-cdef class Request(Operation):
-    def __dealloc__(self):
-        PyBuffer_Release(&self.view)
-
-    cdef int conclude(self, error) except -1:
-        self.put = self.landing = None
-        PyBuffer_Release(&self.view)
-        return self.succeed() if error is None else self.fail(error)
-
-    def cancel(self):
-        return not self.finished and self.channel.cancel_request(self)
-
-    def describe(self):
-        verb = "writing to" if self.writing else "reading from"
-        return f"{verb} the memory of {self.channel.peer}"
-
-
-cdef void fill_arguments(Request request, uint64_t* arguments) noexcept:
-    memcpy(arguments, <char*>request.key, KEY_SIZE)
-    arguments[2], arguments[3] = request.offset, request.view.len
+    # Regions beyond these are reached by asking.
+    MAX_KNOWN_REGIONS = 16384
+    MAX_KNOWN_RANGES = 1 << 17
 
 
 @cython.final
 @cython.no_gc
-cdef class Put(Send):
-    cdef uint64_t arguments[4]
+cdef class Accessor:
+    def __init__(self, Link link, Writer writer, Outbox outbox):
+        self.link, self.writer, self.outbox = link, writer, outbox
+        init_list(&self.waiting)
+        init_list(&self.under_way)
+        init_list(&self.questions)
+        init_list(&self.written)
+        init_list(&self.regions)
 
-    cdef int announce(self, Spool spool) except -1:
-        return spool.frame(frames.PUT, self.serial, self.arguments, 4)
+    cdef void add(self, Access* access) noexcept nogil:
+        append(&self.waiting, &access.node, access)
+        self.start_waiting()
 
+    cdef void stop(self, Access* access, Status status) noexcept nogil:
+        """For one that has not finished."""
+        if access.state == NOTIFYING:
+            self.outbox.stop(access.notice, status)
+            return
+        if access.state == DIRECT:
+            drop_gil(self.link.gil)
+            self.link.memory.cancel(&access.copy)
+            self.leave_direct(access)
+        elif access.state == ASKED:
+            access.question.access, access.question.incoming.target = NULL, NULL
+            self.writer.withdraw(&access.data)
+        unlink(&access.node)
+        self.link.finish(&access.ticket, status)
 
-@cython.final
-@cython.no_gc
-cdef class IncomingReply(Span):
-    cdef Access access
-    cdef uint64_t number
+    cdef void stop_all(self, Status status) noexcept nogil:
+        """Those that are notifying are the outbox's."""
+        while first(&self.waiting) != NULL:
+            self.stop(<Access*>first(&self.waiting), status)
+        while first(&self.under_way) != NULL:
+            self.stop(<Access*>first(&self.under_way), status)
 
-    cdef int commit(self) except -1:
-        cdef Request request = self.access.asked.pop(self.number, None)
-        if request is not None:
-            request.conclude(None)
-        self.access.busy = True
-        return 0
+    cdef void end(self, Status status) noexcept nogil:
+        self.stop_all(status)
+        while first(&self.questions) != NULL:
+            self.forget_question(<Question*>first(&self.questions))
+        while first(&self.regions) != NULL:
+            self.forget_region(<RemoteRegion*>first(&self.regions))
+        table_clear(&self.asked)
+        table_clear(&self.by_key)
 
-    cdef int withdraw(self) except -1:
-        cdef Request request = self.access.asked.get(self.number)
-        if request is not None:
-            request.landing = None
-        if not self.discards:  # a loan may have been read after its region had closed
-            memset(request.view.buf, 0, request.view.len - self.remaining)
-        return 0
+    cdef bint is_idle(self) noexcept nogil:
+        return first(&self.waiting) == NULL and first(&self.under_way) == NULL
 
+    cdef void start_waiting(self) noexcept nogil:
+        cdef Access* access
+        cdef RemoteRegion* region
+        while (access := <Access*>first(&self.waiting)) != NULL and not self.link.fault.kind:
+            self.link.expect_work(64 * access.count)
+            if (region := self.region_for(access)) != NULL:
+                if self.direct >= self.link.memory.max_in_flight:
+                    return
+                if self.start_direct(access, region):
+                    continue
+                if self.direct:  # these may be holding the locked memory that it needs
+                    return
+            if not self.ask(access):
+                return
 
-@cython.final
-@cython.no_gc
-cdef class Shared:
-    cdef uint64_t address, key, size
-    cdef bint writable
+    cdef RemoteRegion* region_for(self, Access* access) noexcept nogil:
+        """NULL unless the access can go straight there."""
+        cdef RemoteRegion* region = <RemoteRegion*>table_get(&self.by_key, access.key.low)
+        cdef size_t index
+        if region == NULL or region.key.high != access.key.high or region.revoked:
+            return NULL
+        if access.refused or self.direct_refused or (access.writing and not region.writable):
+            return NULL
+        if access.local.strided or not access.local.size:
+            return NULL
+        for index in range(access.count):
+            if not fits(access.blocks[index], region.memory.size):
+                return NULL
+        return region
 
-
-@cython.final
-@cython.no_gc
-cdef class Access:
-    def __init__(self, Link link, Spool spool, Outbox outbox, peer):
-        self.link = link
-        self.spool = spool
-        self.outbox = outbox
-        self.regions = Regions(link, spool, outbox)
-        self.peer = peer
-        self.asked, self.shared = {}, {}
-        self.direct, self.revoked = [], []
-
-    cdef int add(self, Request request) except -1:
-        if self.waiting is None:
-            self.waiting = deque()
-        self.waiting.append(request)
-        self.busy = True
-        return 0
-
-    cdef bint work(self) except -1:
-        """Called while `busy`, and after the input was read: it may hold a revocation."""
-        cdef Request request
-        cdef bint moved = False
-        while self.direct:
-            request = self.link.finished_access()
-            if request is None:
+    cdef bint start_direct(self, Access* access, RemoteRegion* region) noexcept nogil:
+        cdef Copy* copy = &access.copy
+        cdef size_t index
+        for index in range(access.count):
+            if access.remote.count > 2 * MAX_BLOCKS or not add_range(
+                &access.remote, &region.memory, access.blocks[index].start,
+                access.blocks[index].size,
+            ):
                 break
-            self.direct.remove(request)
-            request.conclude(None)
-            moved = True
-        self.confirm_revocations()
-        while self.waiting and self.start(self.waiting[0]):
-            self.waiting.popleft()
-            moved = True
-        self.busy = len(self.direct) > 0
-        return moved
-
-    cdef bint start(self, Request request) except -1:
-        cdef Shared shared = self.shared.get(request.key)
-        cdef Py_ssize_t size = request.view.len
-        cdef uint64_t arguments[4]
-        cdef Put put
-        if (
-            shared is not None
-            and size
-            and fits(request.offset, size, shared.size)
-            and (shared.writable or not request.writing)
-        ):
-            if len(self.direct) >= MAX_ACCESSES:
-                return False
-            request.direct = self.link.start_access(
-                request, <char*>request.view.buf, shared.address + request.offset, shared.key,
-                size, request.writing,
-            )
-            if request.direct:
-                self.direct.append(request)
-                return True
-            if self.direct:  # these may be holding the locked memory that it needs
-                return False
-        if len(self.asked) >= MAX_ASKED:
+        copy.local, copy.remote, copy.size = access.local, &access.remote, access.local.size
+        copy.key, copy.writing, copy.owner = region.transport_key, access.writing, access
+        if not self.link.memory.revocable:  # it has to register the local memory
+            self.link.expect_work(copy.size)
+        if access.remote.size != copy.size or not self.link.memory.submit(copy):
+            clear_segments(&access.remote)
+            access.refused = self.direct == 0
             return False
-        if request.writing:
-            request.put = put = Put.__new__(Put)
-            fill_arguments(request, put.arguments)
-            put.borrow(<char*>request.view.buf, size)
-            self.outbox.add(put)
-        else:
-            self.outbox.last_serial += 1
-            fill_arguments(request, arguments)
-            self.spool.frame(frames.GET, self.outbox.last_serial, arguments, 4)
-        request.number = self.outbox.last_serial
-        self.asked[request.number] = request
+        access.state, access.region = DIRECT, region
+        region.users += 1
+        self.direct += 1
+        append(&self.under_way, &access.node, access)
         return True
 
-    cdef int cancel(self, Request request) except -1:
-        """One that the peer will still answer stays in `asked`, and its answer is thrown away."""
-        self.busy = True
-        if request.direct:
-            self.link.stop_access(request)
-            self.direct.remove(request)
-        elif not request.number:
-            self.waiting.remove(request)
-        elif request.landing is not None:
-            self.link.call_off_fetch()
-            request.landing.discards = True
-        elif request.put is not None and self.outbox.withdraw(request.put):
-            del self.asked[request.number]
-        return 0
+    cdef void leave_direct(self, Access* access) noexcept nogil:
+        clear_segments(&access.remote)
+        self.direct -= 1
+        access.region.users -= 1
+        if access.region.revoked and not access.region.users:
+            self.on_revoke(access.region.key)
 
-    cdef int abandon(self, error) except -1:
-        """Fails every request. The peer will answer no more."""
-        cdef Request request
-        for request in [*(self.waiting or ()), *self.direct, *self.asked.values()]:
-            if not request.finished:
-                self.cancel(request)
-                request.conclude(error)
-        return 0
+    cdef bint ask(self, Access* access) noexcept nogil:
+        cdef size_t size = access.count * sizeof(Range)
+        cdef Question* question
+        cdef char* body
+        if self.asked.count == MAX_ASKED or self.blocks_asked + access.count > MAX_BLOCKS:
+            return False
+        self.writer.last_serial += 1
+        question = <Question*>calloc(1, sizeof(Question))
+        if question == NULL or not table_add(&self.asked, self.writer.last_serial, question):
+            free(question)
+            return self.link.out_of_memory()
+        question.incoming = Incoming(
+            GET_DATA, self.writer.last_serial, 0, access.local.size, access.local
+        )
+        question.access, question.blocks, question.writing = access, access.count, access.writing
+        access.state, access.question = ASKED, question
+        self.blocks_asked += access.count
+        append(&self.questions, &question.node, question)
+        append(&self.under_way, &access.node, access)
+        body = self.link.begin_frame(
+            frames.PUT if access.writing else frames.GET, self.writer.last_serial,
+            sizeof(Key) + size,
+        )
+        if body != NULL:
+            memcpy(body, &access.key, sizeof(Key))
+            memcpy(body + sizeof(Key), access.blocks, size)
+        if access.writing:
+            access.data.source, access.data.serial = access.local, self.writer.last_serial
+            access.data.written = &self.written
+            self.writer.send(&access.data, access.local.size)
+        return True
 
-    cdef int confirm_revocations(self) except -1:
-        cdef Request request
-        cdef bytes key
-        for key in self.revoked[:] if self.revoked else ():
-            for request in self.direct:
-                if request.key == key:
-                    break
-            else:
-                self.revoked.remove(key)
-                self.spool.header(frames.REVOKED, KEY_SIZE, 0)
-                self.spool.append(<char*>key, KEY_SIZE)
-        return 0
-
-    cdef int on_frame(self, Frame* frame) except -1:
-        cdef int kind = frame.header.code
-        cdef Shared shared
-        if kind == frames.GET:
-            self.regions.on_get(frame.header.word, frame.arguments)
-        elif kind == frames.REVOKED:
-            self.regions.on_revoked(key_at(frame.arguments))
-        elif kind == frames.OUTCOME:
-            self.on_outcome(frame.header.word, frame.arguments[0])
-        elif kind == frames.REVOKE:
-            self.shared.pop(key_at(frame.arguments), None)
-            if key_at(frame.arguments) not in self.revoked:
-                self.revoked.append(key_at(frame.arguments))
-            self.confirm_revocations()
-        elif len(self.shared) < MAX_SHARED:
-            shared = Shared.__new__(Shared)
-            shared.address, shared.key = frame.arguments[2], frame.arguments[3]
-            shared.size, shared.writable = frame.arguments[4], frame.header.word != 0
-            self.shared[key_at(frame.arguments)] = shared
-        return 0
-
-    cdef int on_outcome(self, uint64_t number, uint64_t status) except -1:
-        cdef Request request = self.asked.get(number)
-        if (
-            request is None
-            or request.landing is not None
-            or (request.put is not None and request.put.remaining)
-            or (status == GRANTED and not request.writing)
-        ):
-            raise ProtocolError("it answered a get or put that was not waiting for that")
-        if request.put is not None:
-            self.outbox.withdraw(request.put)  # in case the peer answered ahead of the COMMIT
-        del self.asked[number]
-        self.busy = True
-        if status == GRANTED:
-            return request.conclude(None)
-        if status == CLOSING:
-            return request.conclude(Closed(f"{self.peer} is closing the connection"))
-        if status == OUT_OF_BOUNDS:
-            reason = f"{request.view.len} bytes at offset {request.offset} are out of bounds"
-        elif status == READ_ONLY:
-            reason = "the region was not exposed with writable=True"
+    cdef void succeed(self, Access* access) noexcept nogil:
+        unlink(&access.node)
+        if access.notice == NULL:
+            self.link.finish(&access.ticket, SUCCEEDED)
         else:
-            reason = "the key is wrong, closed, or from another connection"
-        return request.conclude(AccessDenied(f"{self.peer} denied the access: {reason}"))
+            access.state = NOTIFYING
+            self.outbox.add(access.notice)
 
-    cdef Landing on_transfer(self, Frame* frame):
-        cdef Request request
-        cdef IncomingReply reply
-        if frame.header.code == frames.PUT:
-            return self.regions.on_put(frame.header.word, frame.arguments)
-        request = self.asked.get(frame.arguments[0])
-        if request is None or request.writing:
-            raise ProtocolError("it replied to a get that was not made")
-        reply = IncomingReply.__new__(IncomingReply)
-        reply.access, reply.number, reply.serial = self, request.number, frame.header.word
-        reply.next_byte, reply.remaining = <char*>request.view.buf, request.view.len
-        reply.discards = request.finished
-        if not request.finished:
-            request.landing = reply
-        return reply
+    cdef void forget_question(self, Question* question) noexcept nogil:
+        table_remove(&self.asked, question.incoming.serial)
+        self.blocks_asked -= question.blocks
+        unlink(&question.node)
+        free(question)
+
+    cdef void forget_region(self, RemoteRegion* region) noexcept nogil:
+        table_remove(&self.by_key, region.key.low)
+        self.known_ranges -= region.memory.count
+        clear_segments(&region.memory)
+        unlink(&region.node)
+        free(region)
+
+    cdef Incoming* find_reply(self, uint64_t serial) noexcept nogil:
+        cdef Question* question = <Question*>table_get(&self.asked, serial)
+        return &question.incoming if question != NULL and not question.writing else NULL
+
+    cdef void on_copied(self, Copy* copy) noexcept nogil:
+        cdef Access* access = <Access*>copy.owner
+        self.leave_direct(access)
+        if copy.state == COPIED:
+            self.succeed(access)
+        else:
+            self.direct_refused |= copy.state == NEVER_POSSIBLE
+            access.state, access.refused = WAITING, True
+            prepend(&self.waiting, &access.node, access)
+        self.start_waiting()
+
+    cdef void on_outcome(self, uint64_t serial, uint64_t status, uint64_t index) noexcept nogil:
+        cdef Question* question = <Question*>table_get(&self.asked, serial)
+        cdef Access* access = question.access if question != NULL else NULL
+        cdef bint due = question != NULL
+        if access != NULL and access.writing:
+            due = access.data.state == COMMITTING
+        elif access != NULL and status == GRANTED:
+            due = question.incoming.landed == access.local.size
+        if not due or (access and status == frames.OUT_OF_BOUNDS and index >= access.count):
+            self.link.broken("it answered a get or put that was not waiting for that")
+            return
+        self.forget_question(question)
+        if access != NULL:
+            self.writer.release(&access.data)
+            if status == GRANTED:
+                self.succeed(access)
+            else:
+                unlink(&access.node)
+                access.ticket.detail[0], access.ticket.detail[1] = status, index
+                self.link.finish(&access.ticket, DENIED)
+        self.start_waiting()
+
+    cdef void on_expose(self, Key key, uint64_t transport_key, bint writable, Range* ranges,
+                        size_t count) noexcept nogil:
+        cdef RemoteRegion* region
+        if self.by_key.count == MAX_KNOWN_REGIONS or self.known_ranges + count > MAX_KNOWN_RANGES:
+            return
+        if table_get(&self.by_key, key.low) != NULL or not self.link.memory.max_in_flight:
+            return
+        region = <RemoteRegion*>calloc(1, sizeof(RemoteRegion))
+        if region == NULL or not table_add(&self.by_key, key.low, region):
+            free(region)
+            return
+        region.key, region.transport_key, region.writable = key, transport_key, writable
+        append(&self.regions, &region.node, region)
+        self.link.take_ranges(ranges, count, &region.memory)
+        self.known_ranges += region.memory.count
+
+    cdef void on_revoke(self, Key key) noexcept nogil:
+        """It is confirmed once no copy is left in flight, if the owner waits for that."""
+        cdef RemoteRegion* region = <RemoteRegion*>table_get(&self.by_key, key.low)
+        if region != NULL and region.users:
+            region.revoked = True
+            return
+        if region != NULL:
+            self.forget_region(region)
+        if not self.link.memory.revocable:
+            self.link.frame(frames.REVOKED, 0, &key.low, 2)

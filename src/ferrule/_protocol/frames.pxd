@@ -1,38 +1,64 @@
-# Version 1 of the frames, as docs/wire-protocol.md describes them, and the queue they leave from.
+# Version 2 of the frames, as docs/wire-protocol.md describes them.
 
-cimport cython
 from libc.stdint cimport uint32_t, uint64_t
 
 cdef enum:
-    MESSAGE = 1
-    OFFER = 2
-    WANT = 3
-    START = 4
-    DATA = 5
-    LOAN = 6
-    RETURN = 7
-    COMMIT = 8
-    WITHDRAW = 9
-    CREDIT = 10
-    STARVED = 11
-    FLUSH = 12
-    FLUSHED = 13
-    CLOSE = 14
-    GET = 15
-    PUT = 16
-    REPLY = 17
-    OUTCOME = 18
-    EXPOSE = 19
-    REVOKE = 20
-    REVOKED = 21
-    RECEIPT = 22
+    EAGER = 1
+    ANNOUNCE = 2
+    REQUEST = 3
+    DATA = 4
+    READ = 5
+    READ_DONE = 6
+    END = 7
+    CREDIT = 8
+    RELEASE = 9
+    HELD = 10
+    NONE_HELD = 11
+    SEEK = 12
+    MISS = 13
+    FLUSH = 14
+    FLUSHED = 15
+    CLOSE = 16
+    ABORT = 17
+    PING = 18
+    GET = 19
+    PUT = 20
+    OUTCOME = 21
+    EXPOSE = 22
+    REVOKE = 23
+    REVOKED = 24
+
+cdef enum:
+    # The last byte of an EAGER or an END.
+    VOID = 0
+    COMMIT = 1
+
+cdef enum:
+    # What an ANNOUNCE is.
+    UNPAID = 0
+    PAID = 1
+    SOUGHT = 2  # unpaid, and the answer to a SEEK
+
+cdef enum:
+    # What an OUTCOME says.
+    GRANTED = 0
+    UNKNOWN_KEY = 1
+    READ_ONLY = 2
+    OUT_OF_BOUNDS = 3
+    CLOSING = 4
+    CALLED_OFF = 5
 
 cdef enum:
     HEADER_SIZE = 16
-    MAX_ARGUMENTS = 5
-    MAX_SMALL = 65536  # the longest body of a MESSAGE
-    MAX_OFFERS = 1024
+    MAX_ARGUMENTS = 4
+    MAX_EAGER = 65536  # its table of parts and its payload
     MAX_PARTS = 1 << 20
+    MAX_UNPAID = 1024  # announcements that wait for the receiver
+    MAX_RANGES = 65536  # in a READ or an EXPOSE
+    MIN_MEAN_RANGE = 1024  # in a READ, so that its list is small beside its message
+    MAX_REASON = 1024
+    MAX_ASKED = 256  # gets and puts that have no OUTCOME yet
+    MAX_BLOCKS = 1 << 20  # in all of those together
     # What a queued message costs its receiver beyond the payload, and so its sender in credit.
     MESSAGE_OVERHEAD = 384
     PART_OVERHEAD = 96
@@ -46,38 +72,36 @@ cdef struct Frame:
     Header header
     uint64_t arguments[MAX_ARGUMENTS]
 
+cdef struct Range:
+    uint64_t start
+    uint64_t size
 
-cdef inline uint32_t code_of(int kind, Py_ssize_t parts) noexcept:
+cdef struct Key:  # of a region
+    uint64_t low
+    uint64_t high
+
+
+cdef inline uint32_t code_of(int kind, int parts) noexcept nogil:
     return kind | (parts + 1) << 8
 
 
-cdef inline bint is_reserved(uint64_t tag) noexcept:
+cdef inline uint64_t reply_to(uint64_t serial) noexcept nogil:
+    """The serial of the DATA that answers a GET."""
+    return serial | 1ULL << 63
+
+
+cdef inline bint is_reserved(uint64_t tag) noexcept nogil:
     """Such tags are for ferrule's own layers: applications neither see nor count them."""
     return tag >> 63
 
 
-cdef inline uint64_t receipt_mark() noexcept:
-    """In a WANT, which peers that send no receipts ignore, since no offer has such a serial."""
-    return <uint64_t>1 << 63
-
-
-cdef inline Py_ssize_t table_size(Py_ssize_t parts) noexcept:
+cdef inline uint64_t table_size(int parts) noexcept nogil:
     return 8 * parts if parts > 0 else 0
 
 
-cdef inline uint64_t cost_of(uint64_t size, Py_ssize_t parts) noexcept:
+cdef inline uint64_t cost_of(uint64_t size, int parts) noexcept nogil:
     return size + MESSAGE_OVERHEAD + (PART_OVERHEAD * parts if parts > 0 else 0)
 
 
-@cython.final
-@cython.no_gc
-cdef class Spool:
-    cdef char* memory
-    cdef Py_ssize_t capacity
-    cdef Py_ssize_t start
-    cdef Py_ssize_t size
-
-    cdef int append(self, const void* data, Py_ssize_t count) except -1
-    cdef int header(self, uint32_t code, uint32_t length, uint64_t word) except -1
-    cdef int frame(self, uint32_t code, uint64_t word, uint64_t* arguments, int count) except -1
-    cdef void drop(self, Py_ssize_t count) noexcept
+cdef inline bint fits(Range block, uint64_t size) noexcept nogil:
+    return block.start <= size and block.size <= size - block.start

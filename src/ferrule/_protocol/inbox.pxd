@@ -1,66 +1,75 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from ferrule._protocol.frames cimport Spool
-from ferrule._protocol.link cimport Link
-from ferrule._protocol.receiving cimport Message, Mode, Receive
-
-
-@cython.final
-@cython.no_gc
-cdef class Mailbox:
-    cdef Message message
-    cdef Message last_message
-    cdef Receive receiver
-    cdef Receive last_receiver
+from ferrule._base.lists cimport List
+from ferrule._base.segments cimport Segments
+from ferrule._base.table cimport Table
+from ferrule._protocol.credit cimport Budget
+from ferrule._protocol.frames cimport Range
+from ferrule._protocol.link cimport Link, Status, Window
+from ferrule._protocol.message cimport Mailbox, Message, Receive
+from ferrule._protocol.stream cimport Copy
 
 
 @cython.final
 @cython.no_gc
 cdef class Inbox:
     cdef Link link
-    cdef Spool spool
-    cdef object peer
+    cdef Budget budget
     cdef uint64_t max_message_size
-    cdef uint64_t window
-    cdef uint64_t charged  # credit that the peer has spent and not got back
-    cdef uint64_t owed  # the part of it whose messages are gone
-    cdef bint peer_starved
-    cdef bint peer_done  # it will send no more, so it needs no credit
-    cdef dict mailboxes
-    cdef dict offers
-    cdef list unasked  # offers that a receive waits for
-    cdef list probes
-    cdef void* oldest
-    cdef void* newest
-    cdef object error  # for a receive that finds no message
-    cdef bint handed_over  # a waiting caller has its message
-    cdef uint64_t messages
-    cdef uint64_t bytes
+    cdef Table mailboxes  # by tag
+    cdef List arrivals  # every queued message
+    cdef List receives  # every receive and probe that waits
+    cdef List any_probes
+    cdef List unplanned  # receives whose target Python should choose now
+    cdef size_t planning  # those for which it is doing so
+    cdef bint plans_are_late  # so that messages do not wait for them
+    cdef List wanted_reads, other_reads
+    cdef Message* reading
+    cdef Message* awaited  # it has been read for a receive, and its END is due
+    cdef bint sender_holds  # sends that it has no room to announce
+    cdef uint64_t seeks
+    cdef Status ended  # what a receive gets that finds no message
+    cdef uint64_t last_number
+    cdef uint64_t messages, bytes
 
-    cdef int charge(self, uint64_t cost) except -1
-    cdef int refund(self, uint64_t cost) except -1
-    cdef int count(self, uint64_t tag, Py_ssize_t size) except -1
-    cdef Message announce(self, uint64_t tag, uint64_t size, Py_ssize_t parts, bint started)
-    cdef int on_offer(self, uint64_t tag, uint64_t serial, uint64_t size,
-                      Py_ssize_t parts) except -1
-    cdef Message on_start(self, uint64_t serial, bint paid)
-    cdef int on_whole(self, Message message) except -1
-    cdef int drop(self, Message message) except -1
-    cdef int ask(self) except -1
+    cdef void post(self, Receive* receive) noexcept nogil
+    cdef void stop(self, Receive* receive, Status status) noexcept nogil
+    cdef void collect(self, Receive* receive) noexcept nogil
+    cdef void give_back(self, Receive* receive) noexcept nogil
+    cdef Message* peek_whole(self, uint64_t tag) noexcept nogil
+    cdef void take_whole(self, Message* message) noexcept nogil
+    cdef void count(self, uint64_t tag, uint64_t size, int step) noexcept nogil
+    cdef Receive* begin_plan(self) noexcept nogil
+    cdef bint end_plan(self, Receive* receive, uint64_t number, Segments* target,
+                       bint failed) noexcept nogil
+    cdef void end(self, Status status) noexcept nogil
 
-    cdef Mailbox find(self, uint64_t tag)
-    cdef object take(self, Mailbox box, Mode mode, Py_buffer* view)
-    cdef int post(self, Receive receive) except -1
-    cdef object collect(self, Receive receive)
-    cdef int unpost(self, Receive receive) except -1
-    cdef int refuse(self, error) except -1
-    cdef int drop_unfinished(self, bint with_followers) except -1
+    cdef Mailbox* mailbox_for(self, uint64_t tag) noexcept nogil
+    cdef void match(self, Mailbox* box) noexcept nogil
+    cdef void bind(self, Message* message, Receive* receive) noexcept nogil
+    cdef void unbind(self, Message* message) noexcept nogil
+    cdef void steer(self, Message* message) noexcept nogil
+    cdef void deliver(self, Message* message) noexcept nogil
+    cdef void dequeue(self, Message* message) noexcept nogil
+    cdef void finish(self, Receive* receive, Status status) noexcept nogil
+    cdef void report(self, Message* message, List* probes) noexcept nogil
+    cdef void discard(self, Message* message) noexcept nogil
 
-    cdef Mailbox open_box(self, uint64_t tag)
-    cdef int match(self, uint64_t tag, Mailbox box) except -1
-    cdef int unlink(self, Mailbox box, Message message) except -1
-    cdef int retire(self, Mailbox box, Receive receive) except -1
-    cdef Message unclaimed(self, uint64_t tag)
-    cdef Message oldest_unclaimed(self)
-    cdef int answer_probes(self) except -1
+    cdef Message* on_announce(self, uint64_t serial, uint64_t tag, uint64_t size, int parts,
+                              uint64_t how) noexcept nogil
+    cdef bint window(self, Message* message, Segments* own, Window* window) noexcept nogil
+    cdef bint stalls(self, Message* message) noexcept nogil
+    cdef void advance(self, Message* message, uint64_t size) noexcept nogil
+    cdef void on_end(self, Message* message, bint committed) noexcept nogil
+    cdef void on_held(self, uint64_t tag) noexcept nogil
+    cdef bint on_seek_answered(self, uint64_t tag) noexcept nogil
+
+    cdef void on_read(self, Message* message, uint64_t key, Range* ranges,
+                      size_t count) noexcept nogil
+    cdef Message* next_to_read(self) noexcept nogil
+    cdef void start_read(self) noexcept nogil
+    cdef void on_copied(self, Copy* copy) noexcept nogil
+    cdef void pause_read(self, Message* message) noexcept nogil
+    cdef void end_read(self, Message* message, bint never) noexcept nogil
+    cdef bint land(self, Message* message, uint64_t size) noexcept nogil

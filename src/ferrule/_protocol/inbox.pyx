@@ -1,332 +1,477 @@
-"""The receiving half of a connection: matching messages to receives, and returning credit.
+"""The receiver's side of messages: matching them to receives by tag, and losing none.
 
-Only the first receive of a tag is ever bound, and only to that tag's first message. So a receive
-that is given up leaves the order as it was.
+The first message of a tag is bound to its first receive, and lands in that receive's target. If
+the receive is cancelled, the message takes back what had landed and stays first.
 """
 
 cimport cython
+from libc.stdlib cimport calloc, free
 
-from ferrule._protocol.frames cimport (
-    CREDIT, MAX_OFFERS, MAX_PARTS, WANT, cost_of, is_reserved, table_size,
+from ferrule._base.lists cimport append, first, following, init_list, pop, prepend, unlink
+from ferrule._base.table cimport table_add, table_clear, table_get, table_remove
+from ferrule._base.threads cimport drop_gil
+from ferrule._protocol cimport frames
+from ferrule._protocol.frames cimport cost_of, is_reserved, table_size
+from ferrule._protocol.link cimport (
+    MESSAGE, OUT_OF_MEMORY, PENDING, PLAN_FAILED, SUCCEEDED, TOO_SMALL, WITHDRAWN,
 )
-from ferrule._protocol.receiving cimport INTO, PROBE
+from ferrule._protocol.message cimport (
+    INTO, PROBE, Read, awaits_plan, free_message, free_read, move_from_target, move_to_target,
+    needed_for_plan, open_window, payload_landed, table_adds_up, total_of,
+)
+from ferrule._protocol.stream cimport COPIED, NEVER_POSSIBLE
 
-from ferrule._base.errors import BufferTooSmall, ProtocolError
-
-
-@cython.final
-@cython.no_gc
-@cython.freelist(8)
-cdef class Mailbox:
-    """The messages and receives of one tag, while there are any."""
-
-    def __dealloc__(self):
-        while self.message is not None:  # one by one, as a long chain would overflow the stack
-            self.message = self.message.next
+cdef enum:
+    WORTH_PAUSING = 16 << 10  # for the caller's next receive, lest a message be copied twice
 
 
 @cython.final
 @cython.no_gc
 cdef class Inbox:
-    def __init__(self, Link link, Spool spool, peer, uint64_t max_message_size, uint64_t window):
-        self.link = link
-        self.spool = spool
-        self.peer = peer
-        self.max_message_size = max_message_size
-        self.window = window
-        self.mailboxes, self.offers = {}, {}
-        self.unasked, self.probes = [], []
+    def __init__(self, Link link, uint64_t max_message_size, uint64_t max_buffered):
+        self.link, self.max_message_size = link, max_message_size
+        self.budget = Budget(link, max_buffered)
+        init_list(&self.arrivals)
+        init_list(&self.receives)
+        init_list(&self.any_probes)
+        init_list(&self.unplanned)
+        init_list(&self.wanted_reads)
+        init_list(&self.other_reads)
 
-    cdef int charge(self, uint64_t cost) except -1:
-        if cost > self.window - self.charged:
-            raise ProtocolError(f"it sent more than the {self.window} bytes it has credit for")
-        self.charged += cost
-        return 0
+    def __dealloc__(self):
+        cdef size_t index
+        if not self.ended:  # in a forked child, where its lists may be half changed
+            return
+        while first(&self.arrivals) != NULL:
+            free_message(<Message*>pop(&self.arrivals))
+        for index in range(self.mailboxes.capacity):
+            free(self.mailboxes.entries[index].value)
+        table_clear(&self.mailboxes)
 
-    cdef int refund(self, uint64_t cost) except -1:
-        self.owed += cost
-        if self.owed and (self.peer_starved or self.owed >= self.window // 4):
-            if not self.peer_done:
-                self.spool.header(CREDIT, 0, self.owed)
-            self.charged -= self.owed
-            self.owed = 0
-            self.peer_starved = False
-        return 0
+    # Calls
 
-    cdef int count(self, uint64_t tag, Py_ssize_t size) except -1:
-        if not is_reserved(tag):
-            self.messages += 1
-            self.bytes += size
-        return 0
-
-    cdef Message announce(self, uint64_t tag, uint64_t size, Py_ssize_t parts, bint started):
-        cdef Message message
-        cdef Mailbox box
-        if size > self.max_message_size or size >> 62:
-            raise ProtocolError(
-                f"it sent a message of {size} bytes, over our limit of {self.max_message_size}"
+    cdef void post(self, Receive* receive) noexcept nogil:
+        cdef Message* message
+        cdef Mailbox* box
+        append(&self.receives, &receive.in_inbox, receive)
+        if receive.any_tag:
+            append(&self.any_probes, &receive.in_mailbox, receive)
+            message = <Message*>first(&self.arrivals)
+            while message != NULL and (is_reserved(message.tag) or first(&message.box.receives)):
+                message = <Message*>following(&message.in_arrivals)
+            if message != NULL:
+                self.report(message, &self.any_probes)
+            elif self.ended:
+                self.finish(receive, self.ended)
+        elif (box := self.mailbox_for(receive.tag)) == NULL:
+            self.finish(receive, OUT_OF_MEMORY)
+        else:
+            receive.box = box
+            append(
+                &box.probes if receive.mode == PROBE else &box.receives, &receive.in_mailbox,
+                receive,
             )
-        if parts > MAX_PARTS or (parts == 0 and size):
-            raise ProtocolError(f"it sent a message of {size} bytes in {parts} parts")
-        message = Message.__new__(Message)
-        message.tag, message.size, message.parts = tag, size, parts
-        message.remaining = table_size(parts) + size
-        if started:
-            message.started = True
-            message.paid = cost_of(size, parts)
-            self.charge(message.paid)
-        box = self.open_box(tag)
-        if box.message is None:
-            box.message = message
-        else:
-            box.last_message.next = message
-            message.previous = <void*>box.last_message
-        box.last_message = message
-        message.earlier = self.newest
-        if self.newest == NULL:
-            self.oldest = <void*>message
-        else:
-            (<Message>self.newest).later = <void*>message
-        self.newest = <void*>message
-        self.match(tag, box)
-        return message
+            self.match(box)
 
-    cdef int on_offer(self, uint64_t tag, uint64_t serial, uint64_t size,
-                      Py_ssize_t parts) except -1:
-        cdef Message message
-        if len(self.offers) >= MAX_OFFERS or serial in self.offers:
-            raise ProtocolError("it repeated an offer, or made too many")
-        message = self.announce(tag, size, parts, False)
-        message.serial = serial
-        self.offers[serial] = message
-        return 0
+    cdef void stop(self, Receive* receive, Status status) noexcept nogil:
+        """For one that has not finished."""
+        cdef Mailbox* box = receive.box
+        if receive.message != NULL:
+            self.unbind(receive.message)
+        self.finish(receive, status)
+        if box != NULL:
+            self.match(box)
 
-    cdef Message on_start(self, uint64_t serial, bint paid):
-        cdef Message message = self.offers.pop(serial, None)
-        if message is None or not (paid or message.wanted):
-            raise ProtocolError("it began a message that was not offered, or not paid or asked for")
-        if paid:
-            self.charge(cost_of(message.size, message.parts))
-            message.paid = cost_of(message.size, message.parts)
-        message.started = True
-        return message
+    cdef void collect(self, Receive* receive) noexcept nogil:
+        """The caller of a finished receive keeps its message."""
+        cdef Mailbox* box = receive.box
+        if box != NULL:
+            box.holder, receive.box = NULL, NULL
+            self.match(box)
 
-    cdef int on_whole(self, Message message) except -1:
-        message.commit()
-        if message.receiver is not None:
-            self.match(message.tag, self.find(message.tag))
-        return 0
+    cdef void give_back(self, Receive* receive) noexcept nogil:
+        """The message of a finished receive becomes the first of its tag again."""
+        cdef Message* message = receive.message
+        cdef Mailbox* box = self.mailbox_for(receive.tag)
+        cdef Message* second
+        self.link.expect_work(message.size)
+        if box == NULL or not move_from_target(message):
+            self.link.out_of_memory()
+            self.collect(receive)
+            return
+        second = <Message*>first(&box.messages)
+        if second != NULL and second.receive != NULL:
+            self.unbind(second)
+        receive.message, receive.box, message.receive = NULL, NULL, NULL
+        if box.holder == receive:
+            box.holder = NULL
+        message.box, box.withdrawn = box, False
+        prepend(&box.messages, &message.in_mailbox, message)
+        prepend(&self.arrivals, &message.in_arrivals, message)
+        self.count(message.tag, message.size, -1)
+        self.match(box)
 
-    cdef int drop(self, Message message) except -1:
-        cdef Mailbox box = self.find(message.tag)
-        self.unlink(box, message)
-        return self.match(message.tag, box)
+    cdef Message* peek_whole(self, uint64_t tag) noexcept nogil:
+        """The message that a receive would get at once, if any."""
+        cdef Mailbox* box = <Mailbox*>table_get(&self.mailboxes, tag)
+        cdef Message* message
+        if box == NULL or box.holder != NULL or first(&box.receives) != NULL:
+            return NULL
+        message = <Message*>first(&box.messages)
+        return message if message != NULL and message.whole else NULL
 
-    cdef int ask(self) except -1:
-        """Called when the input has run dry, as an offer that is paid for starts by itself."""
-        cdef Message message
-        while self.unasked:
-            message = self.unasked.pop()
-            if message.receiver is not None and not message.started and not message.wanted:
-                message.wanted = True
-                self.spool.header(WANT, 0, message.serial)
-        return 0
+    cdef void take_whole(self, Message* message) noexcept nogil:
+        self.count(message.tag, message.size, 1)
+        self.dequeue(message)
+        self.match(message.box)
+        free_message(message)
 
-    cdef Mailbox find(self, uint64_t tag):
-        return <Mailbox>self.mailboxes.get(tag) if self.mailboxes else None
+    cdef void count(self, uint64_t tag, uint64_t size, int step) noexcept nogil:
+        if not is_reserved(tag):
+            self.messages += step
+            self.bytes += step * size
 
-    cdef Mailbox open_box(self, uint64_t tag):
-        cdef Mailbox box = self.find(tag)
-        if box is None:
-            box = self.mailboxes[tag] = Mailbox.__new__(Mailbox)
+    cdef Receive* begin_plan(self) noexcept nogil:
+        """A receive that needs a target for its message, if any. `end_plan` must follow."""
+        cdef Receive* receive = <Receive*>pop(&self.unplanned)
+        if receive != NULL:
+            receive.planning = True
+            self.planning += 1
+        return receive
+
+    cdef bint end_plan(self, Receive* receive, uint64_t number, Segments* target,
+                       bint failed) noexcept nogil:
+        """Returns whether the plan, made for the message with this number, still applied."""
+        cdef Message* message = receive.message if receive.ticket.status == PENDING else NULL
+        cdef bint applies = message != NULL and message.number == number
+        receive.planning, self.plans_are_late = False, False
+        self.planning -= 1
+        if applies and failed:
+            self.stop(receive, PLAN_FAILED)
+        elif message != NULL:
+            if applies:
+                receive.target = target
+            self.steer(message)
+            self.match(message.box)
+        return applies
+
+    cdef void end(self, Status status) noexcept nogil:
+        """No more will arrive. What follows an unfinished message goes too, so no tag has a gap."""
+        cdef Message* message = <Message*>first(&self.arrivals)
+        cdef Message* later
+        cdef Receive* receive
+        cdef Receive* following_receive
+        if self.ended:
+            return
+        self.ended = status
+        while message != NULL:
+            later = <Message*>following(&message.in_arrivals)
+            if not message.whole or message.box.cut_short:
+                message.box.cut_short = True
+                self.discard(message)
+            message = later
+        receive = <Receive*>first(&self.receives)
+        while receive != NULL:
+            following_receive = <Receive*>following(&receive.in_inbox)
+            if receive.box == NULL or not (receive.box.holder or first(&receive.box.messages)):
+                self.finish(receive, status)
+            receive = following_receive
+
+    # Matching
+
+    cdef Mailbox* mailbox_for(self, uint64_t tag) noexcept nogil:
+        """`match` frees it again once it is empty."""
+        cdef Mailbox* box = <Mailbox*>table_get(&self.mailboxes, tag)
+        if box == NULL:
+            box = <Mailbox*>calloc(1, sizeof(Mailbox))
+            if box == NULL or not table_add(&self.mailboxes, tag, box):
+                free(box)
+                return NULL
+            box.tag = tag
+            init_list(&box.messages)
+            init_list(&box.receives)
+            init_list(&box.probes)
         return box
 
-    cdef object take(self, Mailbox box, Mode mode, Py_buffer* view):
-        """The first message of the box, which is whole."""
-        cdef Message message = box.message
-        contents = message.contents(mode, view)
-        self.count(message.tag, message.size)
-        self.unlink(box, message)
-        if box.message is None and box.receiver is None:
-            del self.mailboxes[message.tag]
-        return contents
-
-    cdef int unlink(self, Mailbox box, Message message) except -1:
-        cdef Message before = <Message>message.previous if message.previous else None
-        if not message.whole:
-            message.wipe()
-        if before is None:
-            box.message = message.next
-        else:
-            before.next = message.next
-        if message.next is None:
-            box.last_message = before
-        else:
-            message.next.previous = message.previous
-        if message.earlier == NULL:
-            self.oldest = message.later
-        else:
-            (<Message>message.earlier).later = message.later
-        if message.later == NULL:
-            self.newest = message.earlier
-        else:
-            (<Message>message.later).earlier = message.earlier
-        message.next = message.receiver = None
-        return self.refund(message.paid)
-
-    cdef int post(self, Receive receive) except -1:
-        cdef Mailbox box
-        if receive.mode == PROBE:
-            self.probes.append(receive)
-            receive.posted = True
-            return self.answer_probes()
-        box = self.open_box(receive.tag)
-        receive.posted = True
-        if box.receiver is None:
-            box.receiver = receive
-        else:
-            box.last_receiver.next = receive
-        box.last_receiver = receive
-        return self.match(receive.tag, box)
-
-    cdef int retire(self, Mailbox box, Receive receive) except -1:
-        cdef Receive before = None, walk = box.receiver
-        while walk is not receive:
-            before, walk = walk, walk.next
-        if before is None:
-            box.receiver = receive.next
-        else:
-            before.next = receive.next
-        if box.last_receiver is receive:
-            box.last_receiver = before
-        receive.next = None
-        receive.posted = False
-        receive.let_go()
-        return 0
-
-    cdef object collect(self, Receive receive):
-        cdef Mailbox box = self.find(receive.tag)
-        contents = self.take(box, receive.mode, &receive.view)
-        self.retire(box, receive)
-        self.match(receive.tag, box)
-        return contents
-
-    cdef int unpost(self, Receive receive) except -1:
-        cdef Mailbox box
-        if receive.mode == PROBE:
-            receive.posted = False
-            self.probes.remove(receive)
-            return 0
-        box = self.find(receive.tag)
-        if box.message is not None and box.message.receiver is receive:
-            if box.message.in_user_buffer and box.message.started and not box.message.whole:
-                self.link.call_off_fetch()
-            box.message.unbind()
-        self.retire(box, receive)
-        return self.match(receive.tag, box)
-
-    cdef int match(self, uint64_t tag, Mailbox box) except -1:
-        cdef Receive receive
-        cdef Message message
-        while box.receiver is not None and not box.receiver.finished:
-            receive, message = box.receiver, box.message
-            if message is None:
-                if self.error is None:
+    cdef void match(self, Mailbox* box) noexcept nogil:
+        """Follows every change to a mailbox, and may free it."""
+        cdef Message* message
+        cdef Receive* receive
+        while box.holder == NULL and (receive := <Receive*>first(&box.receives)) != NULL:
+            message = <Message*>first(&box.messages)
+            if message == NULL:
+                if not box.withdrawn and not self.ended:
                     break
-                self.retire(box, receive)
-                receive.fail(self.error)
-            elif receive.mode == INTO and message.size > receive.view.len:
-                error = BufferTooSmall.__new__(BufferTooSmall)  # Ctrl-C could strike in __init__
-                error.args = (
-                    f"message from {self.peer} has {message.size} bytes but the buffer holds "
-                    f"{receive.view.len}; it is still queued, so receive it into a larger buffer",
-                )
-                error.size = message.size
-                self.retire(box, receive)
-                receive.fail(error)
-            elif not message.whole:
-                if message.receiver is None:
-                    if receive.mode == INTO and message.started:
-                        self.link.call_off_fetch()
-                    message.bind(receive)
-                    if not message.started:
-                        self.unasked.append(message)
-                break
-            elif receive.holds:
-                self.handed_over = True
-                receive.succeed()
+                self.finish(receive, WITHDRAWN if box.withdrawn else self.ended)
+                box.withdrawn = False
+            elif receive.mode == INTO and message.size > receive.target.size:
+                receive.ticket.detail[0] = message.size
+                self.finish(receive, TOO_SMALL)
             else:
-                contents = self.take(box, receive.mode, &receive.view)
-                self.retire(box, receive)
-                receive.succeed(contents)
-        if box.message is None and box.receiver is None:
-            del self.mailboxes[tag]
-        if self.probes:
-            self.answer_probes()
-        return 0
+                if message.receive == NULL:
+                    self.bind(message, receive)
+                if not message.whole or awaits_plan(message):
+                    break
+                self.deliver(message)
+        message, receive = <Message*>first(&box.messages), <Receive*>first(&box.receives)
+        if message != NULL:
+            if receive == NULL:
+                self.report(message, &box.probes)
+                if not is_reserved(box.tag):
+                    self.report(message, &self.any_probes)
+            return
+        while self.ended and box.holder == NULL and first(&box.probes) != NULL:
+            self.finish(<Receive*>first(&box.probes), self.ended)
+        if receive != NULL or first(&box.probes) != NULL:
+            if self.sender_holds and not box.seeking and not self.ended:
+                box.seeking = True
+                self.seeks += 1
+                self.link.frame(frames.SEEK, box.tag)
+        elif box.holder == NULL and not box.withdrawn:
+            table_remove(&self.mailboxes, box.tag)
+            free(box)
 
-    cdef Message unclaimed(self, uint64_t tag):
-        """The tag's first message that no receive is in line for."""
-        cdef Mailbox box = self.find(tag)
-        cdef Message message
-        cdef Receive receive
-        if box is None:
-            return None
-        message, receive = box.message, box.receiver
-        while message is not None and receive is not None:
-            message, receive = message.next, receive.next
+    cdef void bind(self, Message* message, Receive* receive) noexcept nogil:
+        message.receive, receive.message = receive, message
+        if message.read != NULL:
+            append(&self.wanted_reads, &message.read.node, message)
+        self.steer(message)
+
+    cdef void unbind(self, Message* message) noexcept nogil:
+        cdef Receive* receive = message.receive
+        self.pause_read(message)
+        self.link.expect_work(payload_landed(message) if message.in_target else 0)
+        if not move_from_target(message):
+            message.in_target = False
+            self.link.out_of_memory()
+        if message.read != NULL:
+            append(&self.other_reads, &message.read.node, message)
+        if self.awaited == message:
+            self.awaited = NULL
+        if receive.mode != INTO:
+            receive.target = NULL
+        unlink(&receive.in_unplanned)
+        message.receive, receive.message = NULL, NULL
+
+    cdef void steer(self, Message* message) noexcept nogil:
+        """Has a bound message land as near its receive's target as is known."""
+        cdef Receive* receive = message.receive
+        cdef uint64_t limit = total_of(message)
+        if awaits_plan(message):
+            limit = needed_for_plan(message)
+            if message.incoming.landed >= limit and not receive.planning:
+                append(&self.unplanned, &receive.in_unplanned, receive)
+        elif receive.target != NULL and not (message.in_target or message.stays or message.whole):
+            self.pause_read(message)
+            self.link.expect_work(payload_landed(message))
+            move_to_target(message)
+        if message.unpaid and (limit > message.incoming.allowed or limit == total_of(message)):
+            self.budget.request(message, limit)
+
+    cdef void deliver(self, Message* message) noexcept nogil:
+        cdef Receive* receive = message.receive
+        cdef Mailbox* box = message.box
+        if receive.target != NULL and not message.in_target:
+            self.link.expect_work(message.size)
+            move_to_target(message)
+        self.count(message.tag, message.size, 1)
+        self.dequeue(message)
+        self.finish(receive, SUCCEEDED)
+        if receive.holds:
+            box.holder, receive.box = receive, box
+            if message.size >= WORTH_PAUSING or first(&box.receives) or not first(&self.receives):
+                self.link.handed_over = True
+
+    cdef void dequeue(self, Message* message) noexcept nogil:
+        cdef uint64_t charge = message.charge
+        unlink(&message.in_mailbox)
+        unlink(&message.in_arrivals)
+        self.budget.forget(message)
+        message.charge, message.probed = 0, False
+        self.budget.refund(charge)
+
+    cdef void finish(self, Receive* receive, Status status) noexcept nogil:
+        unlink(&receive.in_mailbox)
+        unlink(&receive.in_inbox)
+        unlink(&receive.in_unplanned)
+        receive.box = NULL
+        self.link.finish(&receive.ticket, status)
+
+    cdef void report(self, Message* message, List* probes) noexcept nogil:
+        cdef Receive* probe
+        while (probe := <Receive*>first(probes)) != NULL:
+            probe.ticket.detail[0], probe.ticket.detail[1] = message.size, message.tag
+            message.probed = self.link.handed_over = True
+            self.finish(probe, SUCCEEDED)
+
+    cdef void discard(self, Message* message) noexcept nogil:
+        self.pause_read(message)
+        message.in_target = False  # what has landed is of no use
+        if message.receive != NULL:
+            self.unbind(message)
+        self.dequeue(message)
+        free_message(message)
+
+    # Frames
+
+    cdef Message* on_announce(self, uint64_t serial, uint64_t tag, uint64_t size, int parts,
+                              uint64_t how) noexcept nogil:
+        """Also for an eager message. Returns NULL after a fault."""
+        cdef Message* message
+        cdef Mailbox* box
+        if self.ended:
+            self.link.broken("it sent a message after closing")
+        elif size > self.max_message_size:
+            self.link.broken("it sent %lu bytes, and max_message_size is %lu", size,
+                             self.max_message_size)
+        elif parts > frames.MAX_PARTS or (parts == 0 and size) or how > frames.SOUGHT:
+            self.link.broken("it announced a message that makes no sense")
+        elif how == frames.PAID:
+            self.budget.charge(cost_of(size, parts))
+        elif how == frames.SOUGHT:
+            self.on_seek_answered(tag)
+        if self.link.fault.kind:
+            return NULL
+        message, box = <Message*>calloc(1, sizeof(Message)), self.mailbox_for(tag)
+        if message == NULL or box == NULL:
+            free(message)
+            self.link.out_of_memory()
+            return NULL
+        self.last_number += 1
+        message.incoming.kind, message.incoming.serial = MESSAGE, serial
+        message.number, message.tag, message.size = self.last_number, tag, size
+        message.parts, message.box, box.withdrawn = parts, box, False
+        append(&box.messages, &message.in_mailbox, message)
+        append(&self.arrivals, &message.in_arrivals, message)
+        if how == frames.PAID:
+            message.charge, message.incoming.allowed = cost_of(size, parts), total_of(message)
+        elif not self.budget.add_unpaid(message, how == frames.UNPAID):
+            return NULL
+        self.match(box)
+        self.budget.pay()
         return message
 
-    cdef Message oldest_unclaimed(self):
-        cdef void* walk = self.oldest
-        cdef Message message
-        while walk != NULL:
-            message = <Message>walk
-            if not is_reserved(message.tag) and self.unclaimed(message.tag) is message:
-                return message
-            walk = message.later
-        return None
+    cdef bint stalls(self, Message* message) noexcept nogil:
+        """Whether its next bytes wait for a plan, which spares them a copy."""
+        if self.plans_are_late or not awaits_plan(message):
+            return False
+        return message.incoming.landed >= needed_for_plan(message)
 
-    cdef int answer_probes(self) except -1:
-        cdef Receive probe
-        cdef Message message
-        cdef Py_ssize_t index = 0
-        while index < len(self.probes):
-            probe = self.probes[index]
-            message = self.oldest_unclaimed() if probe.any_tag else self.unclaimed(probe.tag)
-            if message is None and self.error is None:
-                index += 1
-                continue
-            del self.probes[index]
-            probe.posted = False
-            if message is None:
-                probe.fail(self.error)
-            else:
-                self.handed_over = True
-                probe.succeed((message.tag, message.size))
-        return 0
+    cdef bint window(self, Message* message, Segments* own, Window* window) noexcept nogil:
+        cdef uint64_t end = total_of(message)
+        if awaits_plan(message) and message.incoming.landed < needed_for_plan(message):
+            end = needed_for_plan(message)
+        return open_window(message, end, own, window) or self.link.out_of_memory()
 
-    cdef int refuse(self, error) except -1:
-        """From now on a receive that finds no message fails."""
-        if self.error is None:
-            self.error = error
-        for tag, box in list(self.mailboxes.items()):
-            self.match(tag, box)
-        return self.answer_probes()
+    cdef bint land(self, Message* message, uint64_t size) noexcept nogil:
+        message.incoming.landed += size
+        if size and message.incoming.landed == table_size(message.parts):
+            if not table_adds_up(message):
+                message.incoming.landed = 0  # so that nothing takes the table for true
+                return self.link.broken("its parts do not add up to its %lu bytes", message.size)
+        return True
 
-    cdef int drop_unfinished(self, bint with_followers) except -1:
-        """The link has ended. Dropping the followers keeps a gap out of a tag's sequence."""
-        cdef Mailbox box
-        cdef Message message, following
-        cdef bint gap
-        self.offers.clear()
-        del self.unasked[:]
-        for box in self.mailboxes.values():
-            message, gap = box.message, False
-            while message is not None:
-                following = message.next
-                if gap or not message.whole:
-                    gap = with_followers
-                    self.unlink(box, message)
-                message = following
-        return 0
+    cdef void advance(self, Message* message, uint64_t size) noexcept nogil:
+        if self.land(message, size) and awaits_plan(message):
+            self.steer(message)
+
+    cdef void on_end(self, Message* message, bint committed) noexcept nogil:
+        cdef Mailbox* box = message.box
+        cdef bint probed = message.probed
+        if self.awaited == message:
+            self.awaited = NULL
+        if not committed:
+            self.discard(message)
+            box.withdrawn = probed and first(&box.messages) == NULL
+        elif message.unpaid or message.read or message.incoming.landed < total_of(message):
+            self.link.broken("it committed a message that it had not sent")
+        else:
+            message.whole = True
+        self.match(box)
+
+    cdef void on_held(self, uint64_t tag) noexcept nogil:
+        cdef Mailbox* box = <Mailbox*>table_get(&self.mailboxes, tag)
+        self.sender_holds = True
+        if box != NULL:
+            self.match(box)
+
+    cdef bint on_seek_answered(self, uint64_t tag) noexcept nogil:
+        """After a MISS, the sender says so if it comes to hold that tag."""
+        cdef Mailbox* box = <Mailbox*>table_get(&self.mailboxes, tag)
+        if not self.seeks:
+            return self.link.broken("it answered a search that was not made")
+        self.seeks -= 1
+        if box != NULL:
+            box.seeking = False
+        return True
+
+    # Zero-copy reads
+
+    cdef void on_read(self, Message* message, uint64_t key, Range* ranges,
+                      size_t count) noexcept nogil:
+        cdef uint64_t left = total_of(message) - message.incoming.landed
+        cdef Read* read
+        if message.unpaid or message.read or not 0 < count <= left // frames.MIN_MEAN_RANGE:
+            self.link.broken("it offered a message to be read out of turn")
+            return
+        if (read := <Read*>calloc(1, sizeof(Read))) == NULL:
+            self.link.out_of_memory()
+            return
+        message.read, read.start = read, message.incoming.landed
+        read.copy.key, read.copy.owner, read.copy.for_message = key, message, True
+        if self.link.take_ranges(ranges, count, &read.remote) and read.remote.size != left:
+            self.link.broken("it offered %lu bytes where %lu are left", read.remote.size, left)
+        append(&self.wanted_reads if message.receive else &self.other_reads, &read.node, message)
+
+    cdef Message* next_to_read(self) noexcept nogil:
+        """While a receive is being served, the others may soon have receives of their own."""
+        cdef Message* message = <Message*>first(&self.wanted_reads)
+        if self.reading != NULL:
+            return NULL
+        if message == NULL:
+            return <Message*>first(&self.other_reads) if self.awaited == NULL else NULL
+        while message != NULL and self.stalls(message):
+            message = <Message*>following(&message.read.node)
+        return message
+
+    cdef void start_read(self) noexcept nogil:
+        cdef Message* message = self.next_to_read()
+        cdef Window window
+        cdef Copy* copy
+        if message == NULL or self.link.fault.kind:
+            return
+        if not self.window(message, &message.read.own, &window):
+            return
+        copy = &message.read.copy
+        copy.local, copy.local_offset, copy.size = window.segments, window.offset, window.size
+        copy.remote = &message.read.remote
+        copy.remote_offset = message.incoming.landed - message.read.start
+        if not window.segments.strided and self.link.memory.submit(copy):
+            self.reading = message
+        else:
+            self.end_read(message, False)
+
+    cdef void on_copied(self, Copy* copy) noexcept nogil:
+        cdef Message* message = <Message*>copy.owner
+        self.reading = NULL
+        self.advance(message, copy.done)
+        if copy.state != COPIED or message.incoming.landed == total_of(message):
+            self.end_read(message, copy.state == NEVER_POSSIBLE)
+
+    cdef void pause_read(self, Message* message) noexcept nogil:
+        """Before its memory moves."""
+        if self.reading != message:
+            return
+        drop_gil(self.link.gil)
+        self.link.memory.cancel(&message.read.copy)
+        self.reading = NULL
+        self.land(message, message.read.copy.done)
+        if message.incoming.landed == total_of(message):
+            self.end_read(message, False)
+
+    cdef void end_read(self, Message* message, bint never) noexcept nogil:
+        cdef uint64_t[2] arguments = [message.incoming.landed, never]
+        free_read(message)
+        if message.receive != NULL:
+            self.awaited = message
+        self.link.frame(frames.READ_DONE, message.incoming.serial, arguments, 2)

@@ -1,73 +1,88 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from ferrule._protocol.frames cimport Spool
-from ferrule._protocol.link cimport Link
-from ferrule._base.operation cimport Operation
-from ferrule._protocol.sending cimport Send
+from ferrule._base.lists cimport List, Node
+from ferrule._base.table cimport Table
+from ferrule._protocol.link cimport Link, Status, Ticket
+from ferrule._protocol.writer cimport Transfer, Verdict, Writer
 
 
-@cython.no_gc
-cdef class Flush(Operation):
-    cdef uint64_t serial  # of the last send before it
-    cdef uint64_t number  # 0 until the peer has been asked
+cdef struct Send:
+    Ticket* ticket
+    Transfer transfer
+    Node in_order
+    uint64_t number  # in the order of calls
+    uint64_t tag
+    int parts  # -1 if it is not in parts
+    bint unpaid  # it is announced, and the receiver has yet to ask for all of it
+    bint sought
+    bint started  # the later sends of its tag wait for it
+
+cdef struct Line:  # the sends of one tag that have to wait for something
+    uint64_t tag
+    List held
+    size_t started
+    Node node
+    bint blocked
+
+cdef struct Flush:
+    Ticket ticket
+    Node node
+    uint64_t number  # that of the last send before it; once it is sent, its own
+    uint64_t committed
+
+cdef enum Eagerness:
+    NOT_EAGER
+    BUFFERED
+    WRITTEN
 
 
 @cython.final
 @cython.no_gc
 cdef class Outbox:
     cdef Link link
-    cdef Spool spool
-    cdef uint64_t window
-    cdef uint64_t credit
-    cdef uint64_t last_serial
+    cdef Writer writer
+    cdef uint64_t credit, peer_max_buffered
+    cdef List sends  # all that have not finished, in the order of calls
+    cdef List queue  # of transfers, as are the lines
+    cdef List written
+    cdef Table announced  # sends, by serial
+    cdef Table lines  # by tag
+    cdef List ready_lines, blocked_lines
+    cdef bint said_held
+    cdef size_t unpaid, payable  # announcements that wait; those for which credit would do
+    cdef uint64_t last_number
+    cdef List waiting_flushes, sent_flushes
     cdef uint64_t last_flush
-    cdef uint64_t last_receipt  # that was asked for
-    cdef Send first
-    cdef Send last
-    cdef list offers
-    cdef list accesses  # puts and the replies to gets, which need no offer and no credit
-    cdef list settling
-    cdef list flushes
-    cdef bint choose_again
-    cdef bint starved
-    cdef Send moving
-    cdef Py_ssize_t chunk_left  # of the DATA frame being written
-    cdef Py_ssize_t not_lent  # its size, if the link chose to stream it
-    cdef Py_ssize_t before_chunk  # the spool's bytes that precede it
-    cdef Py_ssize_t loan_size
-    cdef bint returned  # the loan has ended, but the link still holds its memory
-    cdef int refusals
-    cdef uint64_t messages
-    cdef uint64_t bytes
+    cdef uint64_t committed, confirmed  # messages
+    cdef bint lost_some
+    cdef uint64_t messages, bytes
 
-    cdef Py_ssize_t write_at_once(self, uint64_t tag, Py_buffer* view) except -2
-    cdef int settle(self, Send send) except -1
-    cdef int add(self, Send send) except -1
-    cdef int add_flush(self, Flush flush) except -1
-    cdef bint withdraw(self, Send send) except -1
-    cdef int stop_sending(self, error) except -1
-    cdef int abandon(self, error, bint delivered) except -1
-    cdef bint writing(self) noexcept
-    cdef bint all_sent(self) noexcept
-    cdef uint64_t oldest_serial(self) noexcept
-    cdef bint pump(self) except -1
-    cdef int on_credit(self, uint64_t amount) except -1
-    cdef int on_want(self, uint64_t serial) except -1
-    cdef int on_return(self, uint64_t fetched) except -1
-    cdef int on_flushed(self, uint64_t number) except -1
-    cdef int on_receipt(self, uint64_t count) except -1
-    cdef bint awaits_receipt(self) noexcept
-
-    cdef void count(self, uint64_t tag, Py_ssize_t size) noexcept
-    cdef int compose(self) except -1
-    cdef int ask_for_flushes(self) except -1
-    cdef int ask_for_receipt(self) except -1
-    cdef bint announce(self, Send send) except -1
-    cdef int choose(self) except -1
-    cdef int begin(self, Send send) except -1
-    cdef bint start_goes_ahead(self) noexcept
-    cdef int next_piece(self) except -1
-    cdef int commit(self, Py_ssize_t written) except -1
-    cdef Py_ssize_t write(self) except -1
-    cdef int unqueue(self, Send send) except -1
+    cdef Eagerness send_eager(self, uint64_t tag, char* data, size_t size, bint at_once,
+                              Verdict* verdict) noexcept nogil
+    cdef void add(self, Send* send) noexcept nogil
+    cdef void add_buffered(self, Send* send) noexcept nogil
+    cdef void stop(self, Send* send, Status status) noexcept nogil
+    cdef void stop_all(self, Status status, bint tell_peer) noexcept nogil
+    cdef void add_flush(self, Flush* flush) noexcept nogil
+    cdef bint is_idle(self) noexcept nogil
+    cdef bint has_work(self) noexcept nogil
+    cdef bint has_chores(self) noexcept nogil
+    cdef bint pump(self) noexcept nogil
+    cdef bint admit_next(self) noexcept nogil
+    cdef bint admit(self, Send* send, bint sought) noexcept nogil
+    cdef void start(self, Send* send) noexcept nogil
+    cdef void stop_counting(self, Send* send) noexcept nogil
+    cdef void forget(self, Send* send) noexcept nogil
+    cdef void count(self, uint64_t tag, uint64_t size, int step) noexcept nogil
+    cdef void settle(self) noexcept nogil
+    cdef Line* line_for(self, uint64_t tag) noexcept nogil
+    cdef void update(self, Line* line) noexcept nogil
+    cdef void block(self, Line* line) noexcept nogil
+    cdef Send* find(self, uint64_t serial) noexcept nogil
+    cdef void on_request(self, uint64_t serial, uint64_t limit) noexcept nogil
+    cdef void on_read_done(self, uint64_t serial, uint64_t offset, bint never) noexcept nogil
+    cdef void on_credit(self, uint64_t amount) noexcept nogil
+    cdef void release_credit(self) noexcept nogil
+    cdef void on_seek(self, uint64_t tag) noexcept nogil
+    cdef void on_flushed(self, uint64_t number) noexcept nogil

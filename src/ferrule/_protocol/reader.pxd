@@ -1,45 +1,65 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from ferrule._protocol.access cimport Access
-from ferrule._protocol.frames cimport Frame, Spool
+from ferrule._base.segments cimport Segments
+from ferrule._base.table cimport Table
+from ferrule._protocol.access cimport Accessor
+from ferrule._protocol.frames cimport Frame
 from ferrule._protocol.inbox cimport Inbox
-from ferrule._protocol.link cimport Link
+from ferrule._protocol.link cimport Incoming, Link, Window
 from ferrule._protocol.outbox cimport Outbox
-from ferrule._protocol.receiving cimport Landing, Message, Mode
+from ferrule._protocol.regions cimport Regions
+
+cdef enum Phase:
+    HEAD  # a frame's header and arguments
+    LIST  # what follows them, to be kept until it is whole
+    BODY  # bytes of a transfer
+    VERDICT
 
 
 @cython.final
 @cython.no_gc
 cdef class Reader:
     cdef Link link
-    cdef Spool spool
     cdef Inbox inbox
     cdef Outbox outbox
-    cdef Access access
-    cdef Frame frame
-    cdef Py_ssize_t frame_filled
-    cdef Message small  # whose body is arriving
-    cdef Landing transfer  # between its opening frame and its COMMIT
-    cdef Py_ssize_t transfer_size
-    cdef Py_ssize_t body_left
-    cdef Py_ssize_t loan_size
-    cdef Py_ssize_t loan_fetched
-    cdef bint loan_likely  # as the transfer's next frame
-    cdef uint64_t receipt_owed
-    cdef bint dry  # `take_at_once` found the link empty
-    cdef bint peer_closed
-    cdef bint peer_saw_close
+    cdef Regions regions
+    cdef Accessor accessor
+    cdef Table transfers  # announced messages and puts, by serial
+    cdef size_t open_messages
+    cdef uint64_t last_serial
 
-    cdef bint between_frames(self) noexcept
-    cdef object take_at_once(self, uint64_t tag, Mode mode, Py_buffer* view)
-    cdef int read_receipts(self) except -1
-    cdef int send_receipt(self) except -1
-    cdef Py_ssize_t step(self) except -1
-    cdef Py_ssize_t read_frame(self) except -1
-    cdef Py_ssize_t read_body(self) except -1
-    cdef Py_ssize_t read_loan(self) except -1
-    cdef int prepare_for_loan(self) except -1
-    cdef int on_frame(self) except -1
-    cdef int on_transfer_frame(self, int kind, uint64_t word) except -1
-    cdef int end_transfer(self) except -1
+    cdef Phase phase
+    cdef Frame frame
+    cdef size_t filled, needed  # of the head
+    cdef uint64_t left  # of the list or the body
+    cdef char* list
+    cdef Incoming* incoming
+    cdef Segments own
+
+    cdef uint64_t heard  # bytes
+    cdef uint64_t pings, answered_pings
+    cdef uint64_t answers  # bytes that the peer's frames have added to the send buffer
+    cdef uint64_t flushed_seen
+    cdef bint peer_closed, peer_saw_close
+    cdef bint peer_aborted
+    cdef char* reason
+    cdef size_t reason_size
+
+    cdef Py_ssize_t peek_eager(self, uint64_t tag, char** payload) noexcept nogil
+    cdef void take_eager(self, uint64_t tag, size_t size) noexcept nogil
+    cdef bint is_stalled(self) noexcept nogil
+    cdef size_t step(self) noexcept nogil
+    cdef size_t read_head(self) noexcept nogil
+    cdef bint check_header(self) noexcept nogil
+    cdef void begin_frame(self) noexcept nogil
+    cdef void begin_body(self, Incoming* incoming, uint64_t size) noexcept nogil
+    cdef size_t read_list(self) noexcept nogil
+    cdef size_t read_body(self) noexcept nogil
+    cdef size_t read_into(self, Window* window) noexcept nogil
+    cdef size_t read_verdict(self) noexcept nogil
+    cdef Incoming* find(self, uint64_t serial) noexcept nogil
+    cdef bint is_new(self, uint64_t serial) noexcept nogil
+    cdef void add(self, Incoming* incoming) noexcept nogil
+    cdef void dispatch(self) noexcept nogil
+    cdef void end(self) noexcept nogil

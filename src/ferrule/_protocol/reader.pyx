@@ -1,270 +1,339 @@
-"""Turns the link's bytes into frames, checks them, and hands each to the half it concerns."""
+"""Takes frames from the stream, checks them, and hands each to the part that it is for."""
 
 cimport cython
-from cpython.bytearray cimport PyByteArray_AS_STRING
+from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
+from posix.uio cimport iovec
 
+from ferrule._base.segments cimport MAX_PIECES, clear_segments, copy_in, gather
+from ferrule._base.table cimport table_add, table_clear, table_get, table_remove
 from ferrule._protocol cimport frames
-from ferrule._protocol.copying cimport copy_from_peer
-from ferrule._protocol.frames cimport HEADER_SIZE, MAX_SMALL, Header, cost_of, table_size
-from ferrule._protocol.link cimport REFUSED
-from ferrule._protocol.receiving cimport INTO
-from ferrule._base.storage cimport new_bytearray
-
-from ferrule._base.errors import ProtocolError
+from ferrule._protocol.frames cimport (
+    COMMIT, HEADER_SIZE, MAX_EAGER, Header, Key, Range, cost_of, reply_to, table_size,
+)
+from ferrule._protocol.link cimport MESSAGE
+from ferrule._protocol.message cimport Message
+from ferrule._protocol.regions cimport Service
 
 cdef enum:
-    MAX_RECEIPTS = 16
+    MAX_STEP = 1 << 20
+    MAX_UNREAD_ANSWERS = 4 << 20
 
-cdef char bin[MAX_SMALL]
+cdef struct Shape:  # of a frame's body: arguments of 8 bytes, then from `least` to `most` items
+    int arguments
+    uint64_t item_size, least, most
 
-
-cdef Py_ssize_t arguments_size(Header* header) except -1:
-    """The bytes of the frame that are numbers, not payload."""
-    cdef int kind = header.code & 0xff
-    cdef Py_ssize_t count = 0
-    if not frames.MESSAGE <= kind <= frames.RECEIPT:
-        raise ProtocolError(f"it sent a frame of the unknown kind {kind}")
-    if header.code >> 8 and kind != frames.MESSAGE and kind != frames.OFFER:
-        raise ProtocolError(f"it sent a frame of kind {kind} in parts")
-    if kind == frames.MESSAGE or kind == frames.DATA:
-        return 0
-    if kind in (frames.START, frames.REPLY, frames.OUTCOME):
-        count = 1
-    elif kind in (frames.OFFER, frames.LOAN, frames.REVOKE, frames.REVOKED):
-        count = 2
-    elif kind in (frames.GET, frames.PUT):
-        count = 4
-    elif kind == frames.EXPOSE:
-        count = 5
-    if header.length != 8 * count:
-        raise ProtocolError(f"it sent a frame of kind {kind} with {header.length} bytes")
-    return 8 * count
+cdef Shape SHAPES[frames.REVOKED + 1]
+SHAPES[frames.EAGER] = Shape(0, 1, 1, MAX_EAGER + 1)
+SHAPES[frames.ANNOUNCE].arguments = 3
+SHAPES[frames.REQUEST].arguments = 1
+SHAPES[frames.DATA] = Shape(0, 1, 1, 1ULL << 32)
+SHAPES[frames.READ] = Shape(1, sizeof(Range), 1, frames.MAX_RANGES)
+SHAPES[frames.READ_DONE].arguments = 2
+SHAPES[frames.END] = Shape(0, 1, 1, 1)
+SHAPES[frames.ABORT] = Shape(0, 1, 0, frames.MAX_REASON)
+SHAPES[frames.GET] = SHAPES[frames.PUT] = Shape(2, sizeof(Range), 0, frames.MAX_BLOCKS)
+SHAPES[frames.OUTCOME].arguments = 2
+SHAPES[frames.EXPOSE] = Shape(4, sizeof(Range), 1, frames.MAX_RANGES)
+SHAPES[frames.REVOKE].arguments = SHAPES[frames.REVOKED].arguments = 2
 
 
 @cython.final
 @cython.no_gc
 cdef class Reader:
-    def __init__(self, Link link, Spool spool, Inbox inbox, Outbox outbox, Access access):
-        self.link = link
-        self.spool = spool
-        self.inbox = inbox
-        self.outbox = outbox
-        self.access = access
+    def __init__(self, Link link, Inbox inbox, Outbox outbox, Regions regions, Accessor accessor):
+        self.link, self.inbox, self.outbox = link, inbox, outbox
+        self.regions, self.accessor = regions, accessor
+        self.needed = HEADER_SIZE
 
-    cdef bint between_frames(self) noexcept:
-        return not (self.frame_filled or self.body_left or self.loan_size or self.peer_closed)
+    def __dealloc__(self):
+        free(self.reason)
 
-    cdef object take_at_once(self, uint64_t tag, Mode mode, Py_buffer* view):
-        """The path of most receives: the message lies whole at the front of the link."""
-        cdef Header header
-        cdef char* data
-        cdef Py_ssize_t size, available = self.link.peek(&data)
-        self.dry = available == 0
-        if available < HEADER_SIZE:
-            return None
-        memcpy(&header, data, HEADER_SIZE)  # the peer may be able to change the original
-        size = header.length
-        if (
-            header.code != frames.MESSAGE
-            or header.word != tag
-            or size > min(available - HEADER_SIZE, MAX_SMALL)
-            or <uint64_t>size > self.inbox.max_message_size
-            or (mode == INTO and size > view.len)
-        ):
-            return None
-        self.inbox.charge(cost_of(size, -1))
-        if mode == INTO:
-            contents = size
-            copy_from_peer(<char*>view.buf, data + HEADER_SIZE, size)
-        else:
-            contents = new_bytearray(size)
-            copy_from_peer(PyByteArray_AS_STRING(contents), data + HEADER_SIZE, size)
-        self.link.consume(HEADER_SIZE + size)
-        self.inbox.count(tag, size)
-        self.inbox.refund(cost_of(size, -1))
-        return contents
+    cdef Py_ssize_t peek_eager(self, uint64_t tag, char** payload) noexcept nogil:
+        """The size of the next frame, if it is a plain message that a receive may take at once.
 
-    cdef int read_receipts(self) except -1:
-        """For a sender. It stops at a message, which would miss the buffer of its receive."""
-        cdef char* data
-        for _ in range(MAX_RECEIPTS):
-            if not (self.outbox.awaits_receipt() and self.between_frames()):
-                break
-            if self.link.peek(&data) == 0 or data[0] not in (frames.RECEIPT, frames.CREDIT):
-                break
-            self.read_frame()
-        return 0
-
-    cdef int send_receipt(self) except -1:
-        """Only when the link has run dry. The kernel of a sender that has exited answers with a
-        reset, and drops what it had still to deliver.
+        Returns -1 if the stream is empty, and -2 if anything else comes next.
         """
-        if self.receipt_owed and not (self.peer_closed or self.link.lagged()):
-            self.spool.header(frames.RECEIPT, 0, self.receipt_owed)
-            self.receipt_owed = 0
-        return 0
+        cdef Header header
+        cdef size_t size
+        if self.phase != HEAD or self.filled or self.inbox.ended:
+            return -2
+        if table_get(&self.inbox.mailboxes, tag) != NULL:
+            return -2
+        if (size := self.link.stream.peek(payload)) < HEADER_SIZE:
+            return -2 if size or self.link.stream.fault.kind else -1
+        memcpy(&header, payload[0], HEADER_SIZE)
+        payload[0] += HEADER_SIZE
+        if header.code != frames.EAGER or header.word != tag:
+            return -2
+        if not 0 < header.length <= min(size - HEADER_SIZE, <size_t>MAX_EAGER + 1):
+            return -2
+        size = header.length - 1
+        if payload[0][size] != COMMIT or size > self.inbox.max_message_size:
+            return -2
+        return size
 
-    cdef Py_ssize_t step(self) except -1:
-        """Returns how many bytes it dealt with, which is 0 if it has to wait."""
-        if self.body_left:
-            return self.read_body()
-        if self.loan_size:
-            return self.read_loan()
-        return self.read_frame()
+    cdef void take_eager(self, uint64_t tag, size_t size) noexcept nogil:
+        self.link.stream.consume(HEADER_SIZE + size + 1)
+        self.heard += HEADER_SIZE + size + 1
+        self.inbox.count(tag, size, 1)
+        if self.inbox.budget.charge(cost_of(size, -1)):
+            self.inbox.budget.refund(cost_of(size, -1))
 
-    cdef Py_ssize_t read_frame(self) except -1:
+    cdef bint is_stalled(self) noexcept nogil:
+        if self.phase != BODY or self.incoming.kind != MESSAGE:
+            return False
+        return self.inbox.stalls(<Message*>self.incoming)
+
+    cdef size_t step(self) noexcept nogil:
+        """Reads part of a frame. Returns the count of bytes, or 0 if it can go no further."""
+        cdef size_t buffered = self.link.size, count
+        if self.link.fault.kind or self.peer_saw_close or self.peer_aborted:
+            return 0
+        if self.phase == HEAD:
+            count = self.read_head()
+        elif self.phase == BODY:
+            count = self.read_body()
+        elif self.phase == VERDICT:
+            count = self.read_verdict()
+        else:
+            count = self.read_list()
+        self.heard += count
+        # Gets and puts that an OUTCOME lets start are the application's, and have their own limit.
+        if self.link.size > buffered and self.frame.header.code != frames.OUTCOME:
+            self.answers -= min(self.answers, self.link.flushed - self.flushed_seen)
+            self.answers += self.link.size - buffered
+            self.flushed_seen = self.link.flushed
+            if self.answers > MAX_UNREAD_ANSWERS:
+                self.link.broken("it keeps asking, and does not read the answers")
+        return count
+
+    cdef size_t read_head(self) noexcept nogil:
         cdef char* data
-        cdef Py_ssize_t size = HEADER_SIZE, count
-        if self.frame_filled >= HEADER_SIZE:
-            size += arguments_size(&self.frame.header)
-        count = min(self.link.peek(&data), size - self.frame_filled)
+        cdef size_t count = min(self.link.stream.peek(&data), self.needed - self.filled)
         if count == 0:
             return 0
-        memcpy(<char*>&self.frame + self.frame_filled, data, count)
-        self.link.consume(count)
-        self.frame_filled += count
-        if self.frame_filled == HEADER_SIZE:
-            size += arguments_size(&self.frame.header)
-        if self.frame_filled == size:
-            self.frame_filled = 0
-            self.on_frame()
-        return count
-
-    cdef Py_ssize_t read_body(self) except -1:
-        cdef Message small = self.small
-        cdef Landing landing = self.transfer if small is None else <Landing>small
-        cdef char* into = bin
-        cdef Py_ssize_t room = MAX_SMALL if landing.discards else landing.window(&into)
-        cdef Py_ssize_t total = self.transfer_size if small is None else 0
-        cdef Py_ssize_t count = self.link.read(into, min(room, self.body_left), total)
-        self.body_left -= count
-        landing.advance(count)
-        if small is not None and not self.body_left:
-            self.small = None
-            self.inbox.on_whole(small)
-        return count
-
-    cdef Py_ssize_t read_loan(self) except -1:
-        cdef char* into
-        cdef Py_ssize_t count = self.loan_size - self.loan_fetched
-        if not self.transfer.discards:
-            count = min(self.transfer.window(&into), count)
-            count = self.link.fetch(
-                into, self.frame.arguments[0] + self.loan_fetched, self.frame.arguments[1], count
-            )
-        self.link.fetch_pending = count == 0
-        if count != REFUSED:
-            self.loan_fetched += count
-            self.transfer.advance(count)
-        if count == REFUSED or self.loan_fetched == self.loan_size:
-            self.loan_size, self.loan_likely = 0, count != REFUSED
-            self.spool.header(frames.RETURN, 0, self.loan_fetched)
-        return 1 if count == REFUSED else count
-
-    cdef int prepare_for_loan(self) except -1:
-        """Called once RETURN is written, so that the two sides register at the same time."""
-        cdef char* into
-        cdef Py_ssize_t room
-        if not self.loan_likely or self.body_left:
+        memcpy(<char*>&self.frame + self.filled, data, count)
+        self.link.stream.consume(count)
+        self.filled += count
+        if self.filled == HEADER_SIZE and not self.check_header():
             return 0
-        self.loan_likely = False
-        if self.transfer.discards or not self.transfer.remaining:
-            return self.link.stop_fetch()
-        room = self.transfer.window(&into)
-        return self.link.prepare_fetch(into, room)
+        if self.filled == self.needed:
+            self.left = self.frame.header.length - (self.needed - HEADER_SIZE)
+            self.filled, self.needed = 0, HEADER_SIZE
+            self.begin_frame()
+        return count
 
-    cdef int on_frame(self) except -1:
-        cdef int kind = self.frame.header.code & 0xff
-        cdef Py_ssize_t parts = <Py_ssize_t>(self.frame.header.code >> 8) - 1
-        cdef Py_ssize_t length = self.frame.header.length
+    cdef bint check_header(self) noexcept nogil:
+        cdef Header header = self.frame.header
+        cdef int kind = header.code & 0xFF
+        cdef Shape shape
+        cdef uint64_t rest
+        if kind == 0 or (kind > frames.ANNOUNCE and header.code > frames.REVOKED):
+            return self.link.broken("it sent a frame of the unknown kind %lu", header.code)
+        shape = SHAPES[kind]
+        rest = <uint64_t>header.length - 8 * shape.arguments
+        if not shape.least * shape.item_size <= rest <= shape.most * shape.item_size or (
+            rest and rest % shape.item_size
+        ):
+            return self.link.broken("its frame of kind %lu has %lu bytes", kind, header.length)
+        self.needed = HEADER_SIZE + 8 * shape.arguments
+        return True
+
+    cdef void begin_frame(self) noexcept nogil:
+        cdef Header header = self.frame.header
+        cdef int kind = header.code & 0xFF, parts = <int>(header.code >> 8) - 1
+        cdef Incoming* incoming
+        cdef char* memory
+        if kind == frames.EAGER:
+            if table_size(parts) >= self.left:
+                self.link.broken("its %lu parts do not fit in their frame", parts)
+                return
+            self.begin_body(
+                <Incoming*>self.inbox.on_announce(
+                    0, header.word, self.left - 1 - table_size(parts), parts, frames.PAID
+                ),
+                self.left - 1,
+            )
+        elif kind == frames.DATA:
+            self.begin_body(self.find(header.word), self.left)
+        elif kind == frames.END:
+            if header.word == reply_to(header.word):
+                self.link.broken("it ended a reply as if that were a message")
+            elif (incoming := self.find(header.word)) != NULL:
+                self.incoming, self.phase = incoming, VERDICT
+        elif self.left == 0:
+            self.dispatch()
+        elif (memory := <char*>malloc(self.left)) == NULL:
+            self.link.out_of_memory()
+        else:
+            self.list, self.phase = memory, LIST
+
+    cdef void begin_body(self, Incoming* incoming, uint64_t size) noexcept nogil:
+        if incoming == NULL:
+            return
+        if size > incoming.allowed - incoming.landed or (
+            incoming.kind == MESSAGE and (<Message*>incoming).read != NULL
+        ):
+            self.link.broken("it sent %lu bytes that were not asked for", size)
+            return
+        self.incoming, self.left, self.phase = incoming, size, BODY if size else VERDICT
+
+    cdef size_t read_list(self) noexcept nogil:
+        cdef size_t size = self.frame.header.length - 8 * SHAPES[self.frame.header.code].arguments
+        cdef iovec piece = iovec(self.list + size - self.left, self.left)
+        cdef size_t count
+        self.link.expect_work(self.left)
+        count = self.link.stream.read(&piece, 1)
+        self.left -= count
+        if self.left == 0:
+            self.left, self.phase = size, HEAD
+            self.dispatch()
+            free(self.list)
+            self.list = NULL
+        return count
+
+    cdef size_t read_body(self) noexcept nogil:
+        cdef Incoming* incoming = self.incoming
+        cdef Window window = Window(incoming.target, incoming.landed, self.left)
+        cdef size_t count
+        if incoming.kind == MESSAGE:
+            if self.is_stalled() or not self.inbox.window(<Message*>incoming, &self.own, &window):
+                return 0
+        window.size = min(window.size, self.left, <uint64_t>MAX_STEP)
+        count = self.read_into(&window)
+        self.left -= count
+        if incoming.kind == MESSAGE:
+            self.inbox.advance(<Message*>incoming, count)
+        else:
+            incoming.landed += count
+        if self.left == 0:
+            self.phase = HEAD if self.frame.header.code == frames.DATA else VERDICT
+        return count
+
+    cdef size_t read_into(self, Window* window) noexcept nogil:
+        cdef iovec pieces[MAX_PIECES - 1]  # the stream may add one
+        cdef uint64_t size = window.size
+        cdef char* data
+        cdef int count
+        self.link.expect_work(size)
+        if window.segments != NULL:
+            if count := gather(window.segments, window.offset, &size, pieces, MAX_PIECES - 1):
+                return self.link.stream.read(pieces, count)
+        if size := min(self.link.stream.peek(&data), window.size):
+            if window.segments != NULL:
+                copy_in(window.segments, window.offset, data, size)
+            self.link.stream.consume(size)
+        return size
+
+    cdef size_t read_verdict(self) noexcept nogil:
+        cdef Incoming* incoming = self.incoming
+        cdef char* data
+        cdef bint committed
+        if not self.link.stream.peek(&data):
+            return 0
+        committed, self.phase = data[0] == COMMIT, HEAD
+        self.link.stream.consume(1)
+        if incoming.serial:
+            table_remove(&self.transfers, incoming.serial)
+            self.open_messages -= incoming.kind == MESSAGE
+        if incoming.kind == MESSAGE:
+            self.inbox.on_end(<Message*>incoming, committed)
+        else:
+            self.regions.on_put_ended(<Service*>incoming, committed)
+        return 1
+
+    cdef Incoming* find(self, uint64_t serial) noexcept nogil:
+        cdef Incoming* incoming = <Incoming*>table_get(&self.transfers, serial)
+        if serial == reply_to(serial):
+            incoming = self.accessor.find_reply(serial ^ reply_to(0))
+        if incoming == NULL:
+            self.link.broken("it named transfer %lu, which is not under way", serial)
+        return incoming
+
+    cdef bint is_new(self, uint64_t serial) noexcept nogil:
+        if not self.last_serial < serial < reply_to(0):
+            return self.link.broken("it began transfer %lu out of order", serial)
+        self.last_serial = serial
+        return True
+
+    cdef void add(self, Incoming* incoming) noexcept nogil:
+        if incoming != NULL:
+            self.open_messages += incoming.kind == MESSAGE
+            if not table_add(&self.transfers, incoming.serial, incoming):
+                self.link.out_of_memory()
+
+    cdef void dispatch(self) noexcept nogil:
+        """For a frame that is whole, with `left` bytes in `list`."""
+        cdef int kind = self.frame.header.code & 0xFF
         cdef uint64_t word = self.frame.header.word
-        cdef Message message
-        if self.peer_closed and kind in (frames.MESSAGE, frames.OFFER, frames.START, frames.PUT):
-            raise ProtocolError("it sent a message after it had closed")
-        if kind == frames.MESSAGE:
-            if not table_size(parts) <= length <= MAX_SMALL:
-                raise ProtocolError(f"it sent a small message of {length} bytes")
-            message = self.inbox.announce(word, length - table_size(parts), parts, True)
-            if length:
-                self.small, self.body_left = message, length
+        cdef uint64_t* arguments = self.frame.arguments
+        cdef Key key = Key(arguments[0], arguments[1])
+        cdef Range* ranges = <Range*>self.list
+        cdef size_t count = self.left // sizeof(Range)
+        cdef Incoming* incoming
+        if kind == frames.ANNOUNCE:
+            if self.is_new(word):
+                self.add(<Incoming*>self.inbox.on_announce(
+                    word, arguments[0], arguments[1], <int>(self.frame.header.code >> 8) - 1,
+                    arguments[2],
+                ))
+        elif kind == frames.REQUEST:
+            self.outbox.on_request(word, arguments[0])
+        elif kind == frames.READ:
+            if (incoming := self.find(word)) != NULL and incoming.kind == MESSAGE:
+                self.inbox.on_read(<Message*>incoming, arguments[0], ranges, count)
             else:
-                self.inbox.on_whole(message)
-        elif kind == frames.OFFER:
-            self.inbox.on_offer(word, self.frame.arguments[0], self.frame.arguments[1], parts)
-        elif kind == frames.WANT and word & frames.receipt_mark():
-            self.receipt_owed = word - frames.receipt_mark()
-        elif kind == frames.RECEIPT:
-            self.outbox.on_receipt(word)
-        elif kind == frames.WANT:
-            self.outbox.on_want(word)
-        elif kind == frames.RETURN:
-            self.outbox.on_return(word)
+                self.link.broken("it offered something to be read that is not a message")
+        elif kind == frames.READ_DONE:
+            self.outbox.on_read_done(word, arguments[0], arguments[1] != 0)
         elif kind == frames.CREDIT:
             self.outbox.on_credit(word)
-        elif kind == frames.STARVED:
-            self.inbox.peer_starved = True
-            self.inbox.refund(0)
+        elif kind == frames.RELEASE:
+            self.inbox.budget.on_release(word)
+        elif kind == frames.HELD:
+            self.inbox.on_held(word)
+        elif kind == frames.NONE_HELD:
+            self.inbox.sender_holds = False
+        elif kind == frames.SEEK:
+            self.outbox.on_seek(word)
+        elif kind == frames.MISS:
+            self.inbox.on_seek_answered(word)
         elif kind == frames.FLUSH:
-            self.spool.header(frames.FLUSHED, 0, word)
+            self.link.frame(frames.FLUSHED, word)
         elif kind == frames.FLUSHED:
             self.outbox.on_flushed(word)
         elif kind == frames.CLOSE:
-            if self.transfer is not None or self.inbox.offers:
-                raise ProtocolError("it closed in the middle of a message")
-            self.peer_closed = True
-            self.peer_saw_close = word != 0
-        elif kind in (frames.GET, frames.OUTCOME, frames.EXPOSE, frames.REVOKE, frames.REVOKED):
-            self.access.on_frame(&self.frame)
+            if self.open_messages:
+                self.link.broken("it closed in the middle of a message")
+            else:
+                self.peer_closed, self.peer_saw_close = True, word != 0
+        elif kind == frames.ABORT:
+            self.peer_aborted = True
+            self.reason, self.reason_size, self.list = self.list, self.left, NULL
+        elif kind == frames.PING:
+            self.pings += 1
+            if word:
+                self.answered_pings += 1
+                self.link.frame(frames.PING, 0)
+        elif kind == frames.GET:
+            if self.is_new(word):
+                self.regions.on_get(word, key, ranges, count)
+        elif kind == frames.PUT:
+            if self.is_new(word):
+                self.add(<Incoming*>self.regions.on_put(word, key, ranges, count))
+        elif kind == frames.OUTCOME:
+            self.accessor.on_outcome(word, arguments[0], arguments[1])
+        elif kind == frames.EXPOSE:
+            self.accessor.on_expose(key, arguments[2], arguments[3] != 0, ranges, count)
+        elif kind == frames.REVOKE:
+            self.accessor.on_revoke(key)
         else:
-            self.on_transfer_frame(kind, word)
-        return 0
+            self.regions.on_revoked(key)
 
-    cdef int on_transfer_frame(self, int kind, uint64_t word) except -1:
-        cdef Landing transfer = self.transfer
-        cdef uint64_t size
-        if kind in (frames.START, frames.PUT, frames.REPLY):
-            if transfer is not None:
-                raise ProtocolError("it began a transfer in the middle of another")
-            if kind == frames.START:
-                self.transfer = self.inbox.on_start(word, self.frame.arguments[0] != 0)
-            else:
-                self.transfer = self.access.on_transfer(&self.frame)
-            self.transfer_size, self.loan_likely = self.transfer.remaining, True
-        elif kind == frames.WITHDRAW and word in self.inbox.offers:
-            self.inbox.drop(self.inbox.offers.pop(word))
-        elif transfer is None:
-            raise ProtocolError(f"it sent a frame of kind {kind} outside a transfer")
-        elif kind == frames.DATA or kind == frames.LOAN:
-            size = self.frame.header.length if kind == frames.DATA else word
-            if not 0 < size <= <uint64_t>transfer.remaining:
-                raise ProtocolError(f"it sent {size} bytes where {transfer.remaining} were due")
-            # Short parts are streamed between the long ones.
-            self.loan_likely = kind == frames.DATA and size < <uint64_t>self.link.min_loan
-            if kind == frames.DATA:
-                self.body_left = size
-            else:
-                self.loan_size, self.loan_fetched = size, 0
-        elif kind == frames.COMMIT:
-            if transfer.remaining:
-                raise ProtocolError(f"it ended a transfer {transfer.remaining} bytes early")
-            self.end_transfer()
-            if type(transfer) is Message:
-                self.inbox.on_whole(<Message>transfer)
-            else:
-                transfer.commit()
-        else:
-            if word != transfer.serial:
-                raise ProtocolError("it withdrew a message that it had not offered")
-            self.end_transfer()
-            if type(transfer) is Message:
-                self.inbox.drop(<Message>transfer)
-            else:
-                transfer.withdraw()
-        return 0
-
-    cdef int end_transfer(self) except -1:
-        if self.link.registers:
-            self.link.stop_fetch()
-        self.transfer, self.loan_likely = None, False
-        return 0
+    cdef void end(self) noexcept nogil:
+        """Forgets what was under way, which its owners are about to free."""
+        table_clear(&self.transfers)
+        clear_segments(&self.own)
+        free(self.list)
+        self.list, self.incoming, self.phase = NULL, NULL, HEAD

@@ -1,64 +1,58 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from ferrule._protocol.frames cimport Spool
-from ferrule._protocol.link cimport Link
-from ferrule._base.operation cimport Operation
-from ferrule._protocol.outbox cimport Outbox
-from ferrule._protocol.receiving cimport Landing
-
-cdef enum:
-    KEY_SIZE = 16
-    MAX_ASKED = 256  # gets and puts that one side may have waiting at the other
-
-cdef enum:
-    GRANTED = 0
-    UNKNOWN_KEY = 1
-    OUT_OF_BOUNDS = 2
-    READ_ONLY = 3
-    CLOSING = 4
+from ferrule._base.lists cimport List, Node
+from ferrule._base.segments cimport Segments
+from ferrule._base.table cimport Table
+from ferrule._protocol.frames cimport Key, Range
+from ferrule._protocol.link cimport Incoming, Link, Ticket
+from ferrule._protocol.stream cimport Registration
+from ferrule._protocol.writer cimport Transfer, Writer
 
 
-@cython.no_gc
-cdef class Span(Landing):
-    cdef char* next_byte
+cdef struct Region:
+    Ticket ticket  # it finishes when the memory is its owner's alone again
+    Node node
+    Key key
+    Segments* memory
+    bint writable
+    bint open
+    bint announced  # the peer knows where it is
+    Registration registration
 
-
-@cython.final
-@cython.no_gc
-cdef class Exposure(Operation):
-    cdef readonly bytes key
-    cdef Py_buffer view
-    cdef bint writable
-    cdef bint open
-    cdef object handle
+cdef struct Service:  # a get or a put of the peer's
+    Incoming incoming  # of a put
+    Transfer reply  # to a get
+    Node node
+    Region* region
+    Segments memory
+    size_t blocks
+    uint64_t outcome[2]  # and the index of the block at fault
 
 
 @cython.final
 @cython.no_gc
 cdef class Regions:
     cdef Link link
-    cdef Spool spool
-    cdef Outbox outbox
-    cdef dict exposures
-    cdef list replies
-    cdef Span incoming
-    cdef bint serving
+    cdef Writer writer
+    cdef Table by_key
+    cdef List regions, services, replied
+    cdef size_t asked, blocks
+    cdef bint closing
 
-    cdef int expose(self, Exposure exposure) except -1
-    cdef int revoke(self, Exposure exposure) except -1
-    cdef int release(self, Exposure exposure) except -1
-    cdef int stop_serving(self) except -1
-    cdef int abandon(self) except -1
-    cdef int on_get(self, uint64_t number, uint64_t* arguments) except -1
-    cdef Landing on_put(self, uint64_t serial, uint64_t* arguments)
-    cdef int on_revoked(self, bytes key) except -1
-    cdef int interrupt(self, Exposure exposure) except -1
-
-
-cdef inline bytes key_at(uint64_t* arguments):
-    return (<char*>arguments)[:KEY_SIZE]
-
-
-cdef inline bint fits(uint64_t offset, uint64_t size, uint64_t length) noexcept:
-    return offset <= length and size <= length - offset
+    cdef void expose(self, Region* region) noexcept nogil
+    cdef void revoke(self, Region* region) noexcept nogil
+    cdef void release(self, Region* region) noexcept nogil
+    cdef void stop_serving(self) noexcept nogil
+    cdef void end(self) noexcept nogil
+    cdef void settle(self) noexcept nogil
+    cdef void interrupt(self, Region* region) noexcept nogil
+    cdef Region* find(self, Key key) noexcept nogil
+    cdef Service* begin(self, Key key, Range* blocks, size_t count, bint writing) noexcept nogil
+    cdef void dismiss(self, Service* service) noexcept nogil
+    cdef void forget(self, Service* service) noexcept nogil
+    cdef void on_get(self, uint64_t serial, Key key, Range* blocks, size_t count) noexcept nogil
+    cdef Service* on_put(self, uint64_t serial, Key key, Range* blocks,
+                         size_t count) noexcept nogil
+    cdef void on_put_ended(self, Service* service, bint committed) noexcept nogil
+    cdef void on_revoked(self, Key key) noexcept nogil

@@ -1,197 +1,193 @@
-"""The target's side of one-sided access: exposed memory, and serving the peer's gets and puts."""
+"""The owner's side of one-sided access: exposed memory, and serving the peer's gets and puts."""
 
 cimport cython
-from cpython.buffer cimport PyBuffer_Release
-from libc.string cimport memcpy, memset
+from libc.stdlib cimport calloc, free
 
-from ferrule._protocol.frames cimport EXPOSE, OUTCOME, REPLY, REVOKE
-from ferrule._protocol.sending cimport Send
-
-import os
-
-from ferrule._base.errors import ProtocolError
-
-
-def new_key():
-    return os.urandom(KEY_SIZE)
-
-
-@cython.no_gc
-cdef class Span(Landing):
-    """Lands in one piece of memory that someone else holds."""
-
-    cdef Py_ssize_t window(self, char** into) except -1:
-        into[0] = self.next_byte
-        return self.remaining
-
-    cdef int advance(self, Py_ssize_t count) except -1:
-        self.next_byte += count
-        self.remaining -= count
-        return 0
-
-
-@cython.final
-@cython.no_gc
-cdef class IncomingPut(Span):
-    cdef Regions regions
-    cdef Exposure exposure
-    cdef uint64_t status
-    cdef char* first_byte
-
-    cdef int commit(self) except -1:
-        self.regions.incoming = None
-        return self.regions.spool.frame(OUTCOME, self.serial, &self.status, 1)
-
-    cdef int withdraw(self) except -1:
-        self.regions.incoming = None
-        if not self.discards:  # a loan may have been read after its buffer was reused
-            memset(self.first_byte, 0, self.next_byte - self.first_byte)
-        return 0
-
-
-@cython.final
-@cython.no_gc
-cdef class Reply(Send):
-    cdef Regions regions
-    cdef Exposure exposure
-    cdef uint64_t number
-
-    cdef int announce(self, Spool spool) except -1:
-        return spool.frame(REPLY, self.serial, &self.number, 1)
-
-    cdef int sent(self) except -1:
-        if self in self.regions.replies:
-            self.regions.replies.remove(self)
-        return 0
-
-
-@cython.final
-@cython.no_gc
-cdef class Exposure(Operation):
-    """As an operation, it ends when the memory is its owner's alone again."""
-
-    def __dealloc__(self):
-        PyBuffer_Release(&self.view)
-
-    def cancel(self):
-        """Stops waiting for the peer to agree."""
-        if not self.finished:
-            self.channel.revoke(self, True)
-        return False
+from ferrule._base.lists cimport append, first, following, init_list, unlink
+from ferrule._base.segments cimport add_range, clear_segments
+from ferrule._base.table cimport table_add, table_clear, table_get, table_remove
+from ferrule._base.threads cimport drop_gil
+from ferrule._protocol cimport frames
+from ferrule._protocol.frames cimport GRANTED, MAX_ASKED, MAX_BLOCKS, fits
+from ferrule._protocol.link cimport PUT_DATA, SUCCEEDED
+from ferrule._protocol.writer cimport COMMITTING, IDLE
 
 
 @cython.final
 @cython.no_gc
 cdef class Regions:
-    def __init__(self, Link link, Spool spool, Outbox outbox):
-        self.link = link
-        self.spool = spool
-        self.outbox = outbox
-        self.exposures = {}
-        self.replies = []
-        self.serving = True
+    def __init__(self, Link link, Writer writer):
+        self.link, self.writer = link, writer
+        init_list(&self.regions)
+        init_list(&self.services)
+        init_list(&self.replied)
 
-    cdef int expose(self, Exposure exposure) except -1:
-        cdef uint64_t arguments[5]
-        cdef char* data = <char*>exposure.view.buf
-        self.exposures[exposure.key] = exposure
-        exposure.open = True
-        if exposure.view.len:
-            exposure.handle = self.link.share(
-                data, exposure.view.len, exposure.writable, &arguments[3]
-            )
-        if exposure.handle is not None:
-            memcpy(arguments, <char*>exposure.key, KEY_SIZE)
-            arguments[2], arguments[4] = <uint64_t>data, exposure.view.len
-            self.spool.frame(EXPOSE, exposure.writable, arguments, 5)
-        return 0
+    cdef void expose(self, Region* region) noexcept nogil:
+        """Where it can, the peer is let at the memory itself, and needs nothing from this side."""
+        cdef uint64_t[4] arguments = [region.key.low, region.key.high, 0, region.writable]
+        region.open = True
+        append(&self.regions, &region.node, region)
+        if not table_add(&self.by_key, region.key.low, region):
+            self.link.out_of_memory()
+        if not 0 < region.memory.count <= frames.MAX_RANGES:
+            return
+        self.link.expect_work(0 if self.link.memory.revocable else region.memory.size)
+        if self.link.memory.register(region.memory, region.writable, &region.registration):
+            region.announced, arguments[2] = True, region.registration.key
+            self.link.frame_with_ranges(frames.EXPOSE, 0, arguments, 4, region.memory, 0)
 
-    cdef int revoke(self, Exposure exposure) except -1:
-        """The peer is told before memory is unshared, since a refused access breaks the link."""
-        cdef uint64_t arguments[2]
-        if not exposure.open:
-            return 0
-        exposure.open = False
-        self.interrupt(exposure)
-        if exposure.handle is None:
-            return self.release(exposure)
-        memcpy(arguments, <char*>exposure.key, KEY_SIZE)
-        return self.spool.frame(REVOKE, 0, arguments, 2)
+    cdef void revoke(self, Region* region) noexcept nogil:
+        """Where a refused access would break the connection, the peer has to agree first."""
+        if not region.open:
+            return
+        region.open = False
+        self.interrupt(region)
+        if region.announced:
+            self.link.frame(frames.REVOKE, 0, &region.key.low, 2)
+        if region.registration.handle == NULL or self.link.memory.revocable:
+            self.release(region)
 
-    cdef int release(self, Exposure exposure) except -1:
-        handle, exposure.handle = exposure.handle, None
-        if handle is not None:
-            self.link.unshare(handle)
-        exposure.open = False
-        self.exposures.pop(exposure.key, None)
-        PyBuffer_Release(&exposure.view)
-        return exposure.succeed()
+    cdef void release(self, Region* region) noexcept nogil:
+        if region.registration.handle != NULL:
+            drop_gil(self.link.gil)
+            self.link.memory.deregister(&region.registration)
+        region.open = False
+        unlink(&region.node)
+        table_remove(&self.by_key, region.key.low)
+        self.link.finish(&region.ticket, SUCCEEDED)
 
-    cdef int interrupt(self, Exposure exposure) except -1:
-        """Denies what is under way in this region, or with None in any."""
-        cdef Reply reply
-        cdef IncomingPut put = self.incoming
-        cdef uint64_t status = CLOSING if exposure is None else UNKNOWN_KEY
-        for reply in self.replies[:]:
-            if exposure is None or reply.exposure is exposure:
-                self.replies.remove(reply)
-                if self.outbox.withdraw(reply):
-                    self.spool.frame(OUTCOME, reply.number, &status, 1)
-        if put is not None and exposure is not None and put.exposure is exposure:
-            self.link.call_off_fetch()
-            put.discards, put.status = True, UNKNOWN_KEY
-        return 0
+    cdef void stop_serving(self) noexcept nogil:
+        """Gets are refused from now on, so that they cannot hold up a close."""
+        cdef Region* region = <Region*>first(&self.regions)
+        self.closing = True
+        self.interrupt(NULL)
+        while region != NULL and self.link.memory.revocable:
+            if region.registration.handle != NULL:
+                drop_gil(self.link.gil)
+                self.link.memory.deregister(&region.registration)
+            region = <Region*>following(&region.node)
 
-    cdef int stop_serving(self) except -1:
-        self.serving = False
-        return self.interrupt(None)
+    cdef void end(self) noexcept nogil:
+        cdef Service* service
+        while (service := <Service*>first(&self.services)) != NULL:
+            if service.reply.state != IDLE:
+                self.writer.release(&service.reply)
+            self.forget(service)
+        while first(&self.regions) != NULL:
+            self.release(<Region*>first(&self.regions))
+        table_clear(&self.by_key)
 
-    cdef int abandon(self) except -1:
-        """Releases every region without waiting for the peer."""
-        del self.replies[:]
-        for exposure in list(self.exposures.values()):
-            self.interrupt(exposure)
-            self.release(exposure)
-        self.incoming = None
-        return 0
+    cdef void settle(self) noexcept nogil:
+        while first(&self.replied) != NULL:
+            self.forget(<Service*>(<Transfer*>first(&self.replied)).owner)
 
-    cdef int on_get(self, uint64_t number, uint64_t* arguments) except -1:
-        cdef Exposure exposure = self.exposures.get(key_at(arguments))
-        cdef uint64_t status = judge(exposure, arguments, False) if self.serving else CLOSING
-        cdef Reply reply
-        if len(self.replies) > 2 * MAX_ASKED:
-            raise ProtocolError(f"it has more than {MAX_ASKED} gets waiting")
-        if status != GRANTED:
-            return self.spool.frame(OUTCOME, number, &status, 1)
-        reply = Reply.__new__(Reply)
-        reply.regions, reply.exposure, reply.number = self, exposure, number
-        reply.borrow(<char*>exposure.view.buf + arguments[2], arguments[3])
-        self.replies.append(reply)
-        return self.outbox.add(reply)
+    cdef void interrupt(self, Region* region) noexcept nogil:
+        """Denies what is under way in this region, or with NULL the gets in any."""
+        cdef Service* service = <Service*>first(&self.services)
+        cdef Service* later
+        cdef bint answered
+        while service != NULL:
+            later = <Service*>following(&service.node)
+            if service.reply.state != IDLE and (region == NULL or service.region == region):
+                answered = service.reply.state == COMMITTING
+                service.outcome[0] = frames.UNKNOWN_KEY if region else frames.CLOSING
+                self.writer.release(&service.reply)
+                if answered:
+                    self.forget(service)
+                else:
+                    self.dismiss(service)
+            elif region != NULL and service.region == region:
+                service.region, service.incoming.target = NULL, NULL
+                service.outcome[0] = frames.UNKNOWN_KEY
+            service = later
 
-    cdef Landing on_put(self, uint64_t serial, uint64_t* arguments):
-        cdef IncomingPut put = IncomingPut.__new__(IncomingPut)
-        if arguments[3] >> 62:
-            raise ProtocolError(f"it began a put of {arguments[3]} bytes")
-        put.regions, put.serial, put.remaining = self, serial, arguments[3]
-        put.exposure = self.exposures.get(key_at(arguments))
-        put.status = judge(put.exposure, arguments, True)
-        put.discards = put.status != GRANTED
-        if not put.discards:
-            put.first_byte = put.next_byte = <char*>put.exposure.view.buf + arguments[2]
-        self.incoming = put
-        return put
+    cdef Region* find(self, Key key) noexcept nogil:
+        cdef Region* region = <Region*>table_get(&self.by_key, key.low)
+        return region if region != NULL and region.key.high == key.high else NULL
 
-    cdef int on_revoked(self, bytes key) except -1:
-        cdef Exposure exposure = self.exposures.get(key)
-        if exposure is not None and not exposure.open:
-            self.release(exposure)
-        return 0
+    cdef Service* begin(self, Key key, Range* blocks, size_t count, bint writing) noexcept nogil:
+        """Checks every block. Returns NULL after a fault."""
+        cdef Region* region = self.find(key)
+        cdef Service* service
+        cdef size_t index
+        self.settle()
+        # The peer counts an access as answered a moment before we do.
+        if self.asked >= 2 * MAX_ASKED or self.blocks + count > 2 * MAX_BLOCKS:
+            self.link.broken("it has too many gets and puts waiting")
+            return NULL
+        if (service := <Service*>calloc(1, sizeof(Service))) == NULL:
+            self.link.out_of_memory()
+            return NULL
+        service.blocks = count
+        self.asked, self.blocks = self.asked + 1, self.blocks + count
+        append(&self.services, &service.node, service)
+        if self.closing and not writing:
+            service.outcome[0] = frames.CLOSING
+        elif region == NULL or not region.open:
+            service.outcome[0] = frames.UNKNOWN_KEY
+        elif writing and not region.writable:
+            service.outcome[0] = frames.READ_ONLY
+        else:
+            self.link.expect_work(64 * count)
+            for index in range(count):
+                if not fits(blocks[index], region.memory.size):
+                    service.outcome[0], service.outcome[1] = frames.OUT_OF_BOUNDS, index
+                    return service
+            for index in range(count):
+                if not add_range(
+                    &service.memory, region.memory, blocks[index].start, blocks[index].size
+                ):
+                    self.link.out_of_memory()
+                elif service.memory.count > 2 * MAX_BLOCKS + region.memory.count:
+                    self.link.broken("its blocks cross the region's buffers too often")
+                if self.link.fault.kind:
+                    return NULL
+            service.region = region
+        return service
 
+    cdef void dismiss(self, Service* service) noexcept nogil:
+        self.link.frame(frames.OUTCOME, service.incoming.serial, service.outcome, 2)
+        self.forget(service)
 
-cdef uint64_t judge(Exposure exposure, uint64_t* arguments, bint writing) noexcept:
-    if exposure is None or not exposure.open:
-        return UNKNOWN_KEY
-    if writing and not exposure.writable:
-        return READ_ONLY
-    return GRANTED if fits(arguments[2], arguments[3], exposure.view.len) else OUT_OF_BOUNDS
+    cdef void forget(self, Service* service) noexcept nogil:
+        self.asked, self.blocks = self.asked - 1, self.blocks - service.blocks
+        unlink(&service.node)
+        unlink(&service.reply.node)
+        clear_segments(&service.memory)
+        free(service)
+
+    cdef void on_get(self, uint64_t serial, Key key, Range* blocks, size_t count) noexcept nogil:
+        cdef Service* service = self.begin(key, blocks, count, False)
+        if service == NULL:
+            return
+        service.incoming.serial = service.reply.serial = serial
+        if service.outcome[0] != GRANTED:
+            self.dismiss(service)
+            return
+        service.reply.source, service.reply.is_reply = &service.memory, True
+        service.reply.owner, service.reply.written = service, &self.replied
+        self.writer.send(&service.reply, service.memory.size)
+
+    cdef Service* on_put(self, uint64_t serial, Key key, Range* blocks,
+                         size_t count) noexcept nogil:
+        cdef Service* service = self.begin(key, blocks, count, True)
+        if service == NULL:
+            return NULL
+        service.incoming.kind, service.incoming.serial = PUT_DATA, serial
+        service.incoming.allowed = <uint64_t>-1
+        if service.outcome[0] == GRANTED:
+            service.incoming.target = &service.memory
+            service.incoming.allowed = service.memory.size
+        return service
+
+    cdef void on_put_ended(self, Service* service, bint committed) noexcept nogil:
+        if service.outcome[0] == GRANTED and not committed:
+            service.outcome[0] = frames.CALLED_OFF
+        elif service.outcome[0] == GRANTED and service.incoming.landed < service.memory.size:
+            self.link.broken("it committed a put that it had not sent")
+        self.dismiss(service)
+
+    cdef void on_revoked(self, Key key) noexcept nogil:
+        cdef Region* region = self.find(key)
+        if region != NULL and not region.open:
+            self.release(region)

@@ -1,47 +1,75 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from ferrule._protocol.access cimport Access
-from ferrule._protocol.frames cimport Spool
+from ferrule._base.lists cimport List, Node
+from ferrule._protocol.access cimport Accessor
 from ferrule._protocol.inbox cimport Inbox
-from ferrule._protocol.link cimport Link
-from ferrule._base.operation cimport Operation
+from ferrule._protocol.link cimport Link, Status, Ticket
 from ferrule._protocol.outbox cimport Outbox
 from ferrule._protocol.reader cimport Reader
+from ferrule._protocol.regions cimport Regions
+from ferrule._protocol.stream cimport Cause, CauseKind, Stream
+from ferrule._protocol.writer cimport Writer
+
+cdef enum SessionState:
+    OPEN
+    CLOSING  # by either side; no more calls are taken
+    DRAINING  # every call has ended, and what was sent is being seen off
+    OVER
+
+cdef struct Close:
+    Ticket ticket
+    Node node
 
 
+@cython.final
+@cython.no_gc
 cdef class Session:
-    cdef readonly Link link
-    cdef readonly object peer
-    cdef Spool spool
-    cdef Inbox inbox
+    cdef Link link
+    cdef Stream stream
+    cdef Writer writer
     cdef Outbox outbox
-    cdef Access access
+    cdef Inbox inbox
+    cdef Regions regions
+    cdef Accessor accessor
     cdef Reader reader
-    cdef uint64_t peer_max_message_size
-    cdef readonly object refusal  # what a new send raises; None while the connection is open
-    cdef readonly bint over  # the link is closed
-    cdef bint aborted
-    cdef bint closing
-    cdef bint close_sent
-    cdef bint close_answered
-    cdef list closers
-    cdef uint64_t moves  # counts the turns in which something moved
 
-    cdef int enter(self) except -1
-    cdef int leave(self) except -1
-    cdef int release_link(self, error) except -1
+    cdef SessionState state
+    cdef Cause refusal  # why calls are no longer taken
+    cdef Cause ending  # why those under way have ended
+    cdef bint aborted  # here, so that queued messages are not read either
+    cdef bint undelivered  # the peer may lack something that was sent
+    cdef List closes
+    cdef bint closing_here, close_sent, close_answered
+    cdef char* farewell  # the reason of an ABORT that takes the place of CLOSE
+    cdef uint64_t moves  # grows with every turn that gets something done
 
-    cdef int turn(self, Operation until) except -1
-    cdef int arm(self) except -1
-    cdef int push(self) except -1
-    cdef bint read(self, Operation until) except -1
-    cdef bint write(self) except -1
-    cdef int on_peer_closed(self) except -1
-    cdef int on_link_ended(self) except -1
-    cdef int on_fault(self, error) except -1
-    cdef int end(self, error, bint clean) except -1
-    cdef bint close_delivered(self) except -1
-    cdef bint stop_waiting_for_peer(self) except -1
-    cdef int check_open(self) except -1
-    cpdef progress(self)
+    cdef double silence_timeout
+    cdef double last_heard, last_traffic, pinged_at, quiet_since
+    cdef uint64_t heard_seen, traffic_seen, left_seen, pings
+    cdef bint plan_seen
+
+    cdef void progress(self, bint woken, Ticket* until) noexcept nogil
+    cdef bint read(self, Ticket* until) noexcept nogil
+    cdef bint copy(self) noexcept nogil
+    cdef void settle(self) noexcept nogil
+    cdef bint write(self) noexcept nogil
+    cdef void send_close(self) noexcept nogil
+    cdef int arm(self) noexcept nogil
+    cdef bint is_busy(self) noexcept nogil
+    cdef bint is_serving(self) noexcept nogil
+    cdef bint is_midway(self) noexcept nogil
+    cdef bint all_confirmed(self) noexcept nogil
+    cdef void tick(self, double now) noexcept nogil
+    cdef void keep_alive(self, double now) noexcept nogil
+    cdef void see_off(self, double now) noexcept nogil
+    cdef void close(self, Close* close, const char* farewell) noexcept nogil
+    cdef void stop_close(self, Close* close) noexcept nogil
+    cdef bint give_up(self) noexcept nogil
+    cdef uint64_t count_delivery(self) noexcept nogil
+    cdef void abort(self, const char* reason, size_t size) noexcept nogil
+    cdef void send_abort(self, const char* reason, size_t size) noexcept nogil
+    cdef void on_peer_closed(self) noexcept nogil
+    cdef void end_calls(self, CauseKind kind, const char* text, bint delivered) noexcept nogil
+    cdef void end(self, CauseKind kind, const char* text) noexcept nogil
+    cdef void finish_closes(self, Status status) noexcept nogil

@@ -1,256 +1,328 @@
-"""One connection's life: turns of reading and writing, closing, and failure.
+"""One connection's life: turns of reading and writing, liveness, closing and failure.
 
 Each side sends CLOSE when it has no more messages, and says in it whether it has seen the peer's.
-Only the side that hears it has been seen closes the link, and the other follows. So no link is
-closed over unread bytes, which on TCP could lose them, and a link that just ends is a lost peer.
+The side that hears that it has been seen hangs up, and the other follows. So a close is confirmed
+by the peer itself, and a stream that just ends is a lost peer.
+
+Whoever has a session calls it under one lock, and calls `settle` before letting go of that.
 """
 
 cimport cython
+from libc.stdio cimport snprintf
+from libc.stdlib cimport free
+from libc.string cimport memcpy, strdup, strlen
 
-from ferrule._protocol.frames cimport CLOSE
-
-from ferrule._base.errors import Closed, Error, PeerLost, ProtocolError, fresh_copy
-from ferrule._base.operation import cancelled_error
+from ferrule._base.lists cimport append, first, init_list, pop, unlink
+from ferrule._base.system cimport POLLERR
+from ferrule._protocol cimport frames
+from ferrule._protocol.link cimport CANCELLED, ENDED, NOT_OPEN, PENDING, SUCCEEDED
+from ferrule._protocol.reader cimport HEAD
+from ferrule._protocol.stream cimport (
+    ABORTED_BY_PEER, ABORTED_HERE, CLOSED_BY_PEER, CLOSED_HERE, LOST, Copy, set_cause,
+)
 
 cdef enum:
-    STEPS_PER_TURN = 512
+    STEPS_PER_TURN = 1024
     BYTES_PER_TURN = 2 << 20
 
+cdef double HANG_UP_GRACE = 1.0  # for the peer's last word, when nothing depends on it
+cdef double DRAIN_TIMEOUT = 10.0  # for a peer that takes nothing
 
+
+@cython.final
 @cython.no_gc
-cdef class Closer(Operation):
-    def cancel(self):
-        return not self.finished and self.channel.cancel_close(self)
-
-    def describe(self):
-        return f"closing, so the connection to {self.channel.peer} was aborted with data unsent"
-
-
 cdef class Session:
-    """A subclass that threads share makes `enter` and `leave` a lock."""
+    def __init__(self, Stream stream, uint64_t max_message_size, uint64_t max_buffered,
+                 uint64_t peer_max_buffered, double silence_timeout):
+        self.stream, self.silence_timeout = stream, silence_timeout
+        self.link = Link(stream)
+        self.writer = Writer(self.link)
+        self.outbox = Outbox(self.link, self.writer, peer_max_buffered)
+        self.inbox = Inbox(self.link, max_message_size, max_buffered)
+        self.regions = Regions(self.link, self.writer)
+        self.accessor = Accessor(self.link, self.writer, self.outbox)
+        self.reader = Reader(self.link, self.inbox, self.outbox, self.regions, self.accessor)
+        init_list(&self.closes)
 
-    def __init__(self, Link link, peer, max_message_size, max_buffered,
-                 peer_max_message_size, peer_max_buffered):
-        self.link = link
-        self.peer = peer
-        self.spool = Spool()
-        self.inbox = Inbox(link, self.spool, peer, max_message_size, max_buffered)
-        self.outbox = Outbox(link, self.spool, peer_max_buffered)
-        self.access = Access(link, self.spool, self.outbox, peer)
-        self.reader = Reader(link, self.spool, self.inbox, self.outbox, self.access)
-        self.peer_max_message_size = peer_max_message_size
-        self.closers = []
+    def __dealloc__(self):
+        free(self.farewell)
 
-    cdef int enter(self) except -1:
-        return 0
+    # Turns
 
-    cdef int leave(self) except -1:
-        return 0
-
-    cdef int release_link(self, error) except -1:
-        self.link.close()
-        return 0
-
-    cdef int check_open(self) except -1:
-        if self.refusal is not None:
-            raise fresh_copy(self.refusal)
-        return 0
-
-    cpdef progress(self):
-        self.enter()
-        try:
-            self.turn(None)
-        finally:
-            self.leave()
-
-    cdef int turn(self, Operation until) except -1:
-        """A bounded share of the work, which stops reading once a caller has its message."""
+    cdef void progress(self, bint woken, Ticket* until) noexcept nogil:
+        """A bounded share of the work. It stops reading once a caller has its result."""
         cdef bint moved
-        if self.over:
-            return 0
-        try:
-            moved = self.link.work()
-            moved |= self.read(until)
-            if self.reader.peer_closed and not self.close_answered:
-                self.on_peer_closed()
-            if self.access.busy:
-                moved |= self.access.work()
-            if self.reader.peer_saw_close or self.link.ended is not None:
-                self.on_link_ended()
-            else:
-                moved |= self.write()
-                if self.link.registers:
-                    self.reader.prepare_for_loan()
-            self.moves += moved
-        except (OSError, MemoryError) as error:
-            self.on_fault(error)
-        return 0
+        if self.state == OVER:
+            return
+        self.link.handed_over, self.link.corked = False, 0
+        self.stream.progress(woken)
+        moved = self.read(until)
+        if self.reader.peer_closed and not self.inbox.ended:
+            self.on_peer_closed()
+        if self.state < DRAINING and not self.link.handed_over:
+            moved |= self.copy()
+        if self.reader.peer_aborted:
+            self.end(ABORTED_BY_PEER, "")
+        elif self.reader.peer_saw_close:
+            self.end(CLOSED_BY_PEER, "")
+        elif self.stream.fault.kind == LOST and self.reader.peer_closed:
+            self.end(CLOSED_BY_PEER, "")
+        elif self.stream.fault.kind:
+            self.end(self.stream.fault.kind, self.stream.fault.text)
+        else:
+            moved |= self.write()
+        self.moves += moved
 
-    cdef int arm(self) except -1:
-        """The poll events to sleep on, or 0 if a turn has work to do now."""
-        if self.link.ended is not None or (self.reader.loan_size and not self.link.fetch_pending):
-            return 0
-        return self.link.arm(self.outbox.writing())
-
-    cdef int push(self) except -1:
-        """The writing part of a turn."""
-        if not self.over:
-            try:
-                self.moves += self.write()
-            except (OSError, MemoryError) as error:
-                self.on_fault(error)
-        return 0
-
-    cdef bint read(self, Operation until) except -1:
-        cdef Py_ssize_t count, total = 0
-        self.inbox.handed_over = False
+    cdef bint read(self, Ticket* until) noexcept nogil:
+        cdef size_t count, total = 0
+        cdef char* data
         for _ in range(STEPS_PER_TURN):
-            count = self.reader.step()
+            if self.state < DRAINING:
+                count = self.reader.step()
+            elif count := self.stream.peek(&data):
+                self.stream.consume(count)
             total += count
-            if count == 0:
-                self.reader.send_receipt()
-            if count == 0 or total >= BYTES_PER_TURN or self.reader.peer_saw_close:
+            if count == 0 or total >= BYTES_PER_TURN or self.link.handed_over:
                 break
-            if self.inbox.handed_over or (until is not None and until.finished):
+            if until != NULL and until.status != PENDING:
+                self.link.handed_over = True
                 break
-        if self.inbox.unasked:
-            self.inbox.ask()
         return total > 0
 
-    cdef bint write(self) except -1:
+    cdef bint copy(self) noexcept nogil:
+        """Zero-copy reads, gets and puts."""
+        cdef uint64_t before = self.link.memory.moves
+        cdef Copy* copy
+        self.inbox.start_read()
+        if not self.link.memory.busy or not self.link.memory.has_work():
+            return False
+        copy = self.link.memory.poll(self.link.gil)
+        if copy == NULL:
+            return self.link.memory.moves != before
+        if copy.for_message:
+            self.inbox.on_copied(copy)
+        else:
+            self.accessor.on_copied(copy)
+        return True
+
+    cdef void settle(self) noexcept nogil:
+        """Sends what a call has made ready, and acts on a fault."""
+        if self.state == OVER:
+            return
+        if self.state != OPEN or self.outbox.has_chores():
+            self.moves += self.write()
+        if self.link.fault.kind:
+            self.end(self.link.fault.kind, self.link.fault.text)
+
+    cdef bint write(self) noexcept nogil:
         cdef bint moved = self.outbox.pump()
-        cdef bint may_answer
-        if self.refusal is None or self.close_answered:
-            return moved
-        # The peer hangs up on our answer, and would drop its own to a flush, a get or a put.
-        may_answer = self.reader.peer_closed and not (self.outbox.flushes or self.access.asked)
-        if self.close_sent and not may_answer:
-            return moved
-        # The answer to a CLOSE may end the link at once, so no send may be left to settle.
-        if self.outbox.all_sent() and not (self.access.waiting or self.access.direct):
-            self.close_sent = True
-            self.close_answered = may_answer
-            self.spool.header(CLOSE, 0, self.close_answered)
+        self.regions.settle()
+        if self.state == CLOSING and not self.close_answered:
+            self.send_close()
             moved |= self.outbox.pump()
         return moved
 
-    cdef int on_peer_closed(self) except -1:
-        """If this side is closing too, its sends still go; otherwise they fail."""
-        error = Closed(f"{self.peer} closed the connection")
-        self.inbox.peer_done = True
-        if self.refusal is None:
-            self.refusal = error
-            self.access.abandon(error)
-            self.access.regions.stop_serving()
-            self.outbox.stop_sending(error)
-        if self.inbox.error is None:
-            self.inbox.refuse(self.refusal)
-        return 0
+    cdef void send_close(self) noexcept nogil:
+        # The peer hangs up on our answer, and would drop its own to a flush.
+        cdef bint answers = self.reader.peer_closed and first(&self.outbox.sent_flushes) == NULL
+        if not self.outbox.is_idle() or not self.accessor.is_idle():
+            return
+        if self.farewell != NULL:
+            self.send_abort(self.farewell, strlen(self.farewell))
+            self.end_calls(CLOSED_HERE, "", True)
+        elif answers or not self.close_sent:
+            self.link.frame(frames.CLOSE, answers)
+            self.close_sent, self.quiet_since = True, 0
+            self.close_answered = self.link.muted = answers
 
-    cdef int on_link_ended(self) except -1:
-        if self.reader.peer_closed:
-            return self.end(self.refusal, True)
-        return self.end(PeerLost(f"lost {self.peer}: {self.link.ended}"), False)
-
-    cdef int on_fault(self, error) except -1:
-        # Not str(error), which would raise a pending Ctrl-C and leave the fault unhandled.
-        reason = "out of memory" if isinstance(error, MemoryError) else error.args[-1]
-        if isinstance(error, ProtocolError):
-            return self.end(ProtocolError(f"{self.peer} broke the protocol: {reason}"), False)
-        return self.end(Error(f"the connection to {self.peer} failed: {reason}"), False)
-
-    cdef int end(self, error, bint clean) except -1:
-        cdef bint delivered
-        if self.over:
+    cdef int arm(self) noexcept nogil:
+        """The poll events to sleep on, or 0 if a turn has work to do now."""
+        cdef int events
+        if self.state < DRAINING and self.reader.is_stalled():
+            return POLLERR
+        events = self.stream.arm(self.outbox.has_work())
+        if self.state < DRAINING and self.link.memory.busy and self.link.memory.has_work():
             return 0
-        if clean:
-            delivered = self.outbox.all_sent()
-        else:
-            delivered = self.closers and self.close_delivered()
-        self.over = self.inbox.peer_done = True
-        if self.refusal is None:
-            self.refusal = error
-        self.release_link(error)  # first, so that no buffer is in use when it is given back
-        if self.reader.transfer is not None:
-            self.reader.transfer.withdraw()
-        self.reader.small = self.reader.transfer = None
-        self.access.abandon(error)
-        self.access.asked.clear()  # they refer to us, in a cycle that the collector cannot see
-        self.access.regions.abandon()
-        self.outbox.abandon(error, self.reader.peer_saw_close)
-        if self.inbox.error is None:
-            self.inbox.error = error
-        self.inbox.drop_unfinished(not clean)
-        self.inbox.refuse(error)
-        while self.closers:
-            if delivered:
-                (<Operation>self.closers.pop()).succeed()
-            else:
-                (<Operation>self.closers.pop()).fail(error)
-        return 0
+        return 0 if self.inbox.next_to_read() != NULL else events
 
-    cdef bint close_delivered(self) except -1:
-        """Whether our CLOSE, and so all before it, has reached the peer's host."""
-        try:
-            return self.close_sent and not self.outbox.writing() and self.link.delivered()
-        except OSError:  # which has ended the link
-            return False
+    cdef bint is_busy(self) noexcept nogil:
+        """Whether there is more to do than to wait for the next frame."""
+        return self.state != OPEN or self.outbox.has_work() or self.is_midway() or (
+            self.link.memory.busy and self.link.memory.has_work()
+        )
 
-    def close(self):
-        """Returns an operation that ends when the peer has all that was sent."""
-        cdef Closer closer = Closer.__new__(Closer)
-        closer.channel = self
-        self.enter()
-        try:
-            self.turn(None)  # a loss that has already happened is not this call's failure
-            if self.over:
-                closer.succeed()
-            else:
-                self.closers.append(closer)
-                self.closing = True
-                if self.refusal is None:
-                    self.refusal = Closed(f"the connection to {self.peer} is closed")
-                self.access.regions.stop_serving()
-                self.push()
-        finally:
-            self.leave()
-        return closer
+    cdef bint is_serving(self) noexcept nogil:
+        return self.regions.asked > 0
 
-    cdef bint stop_waiting_for_peer(self) except -1:
-        """A peer that is stopped or busy need not answer a CLOSE that is sure to reach it."""
-        if not self.close_delivered():
-            return False
-        self.access.regions.abandon()
-        self.inbox.refuse(self.refusal)
-        while self.closers:
-            (<Operation>self.closers.pop()).succeed()
-        return True
+    cdef bint is_midway(self) noexcept nogil:
+        """Whether the rest of a transfer is known to be on its way."""
+        return (
+            self.reader.phase != HEAD
+            or self.inbox.reading != NULL
+            or self.inbox.awaited != NULL
+            or first(&self.inbox.wanted_reads) != NULL
+            or first(&self.inbox.other_reads) != NULL
+            or self.accessor.direct
+            or self.writer.chunk_left
+            or self.writer.offered
+        )
 
-    def cancel_close(self, Operation closer):
-        self.enter()
-        try:
-            if closer.finished or self.stop_waiting_for_peer():
-                return False
-            self.closers.remove(closer)
-            closer.fail(cancelled_error())
-            self.end(self.refusal, False)
-            return True
-        finally:
-            self.leave()
+    # Timers
 
-    def abort(self):
-        self.enter()
-        try:
-            self.aborted = True
-            self.end(Closed(f"the connection to {self.peer} was aborted by this side"), False)
-        finally:
-            self.leave()
+    cdef void tick(self, double now) noexcept nogil:
+        cdef bint planning = first(&self.inbox.unplanned) != NULL or self.inbox.planning
+        if self.state == OVER:
+            return
+        self.stream.tick(now)
+        self.link.memory.tick()
+        self.link.trim()
+        self.inbox.plans_are_late, self.plan_seen = planning and self.plan_seen, planning
+        self.progress(True, NULL)
+        if self.state < DRAINING:
+            self.keep_alive(now)
+        if self.state == DRAINING or (self.state == CLOSING and self.close_sent):
+            self.see_off(now)
 
-    def counts(self):
-        return {
-            "messages_sent": self.outbox.messages,
-            "bytes_sent": self.outbox.bytes,
-            "messages_received": self.inbox.messages,
-            "bytes_received": self.inbox.bytes,
-            "bytes_buffered": self.inbox.charged - self.inbox.owed,
-        }
+    cdef void keep_alive(self, double now) noexcept nogil:
+        """Pings are not traffic when they come from the peer, or only one side would send them."""
+        cdef uint64_t traffic = self.reader.heard - frames.HEADER_SIZE * self.reader.pings
+        cdef double limit = self.silence_timeout
+        cdef char text[96]
+        if self.reader.heard != self.heard_seen or not self.last_heard or self.reader.is_stalled():
+            self.heard_seen, self.last_heard, self.pinged_at = self.reader.heard, now, 0
+        if traffic + self.writer.written != self.traffic_seen or not self.last_traffic:
+            self.traffic_seen, self.last_traffic = traffic + self.writer.written, now
+        if limit and self.pinged_at and now - self.pinged_at >= limit:
+            snprintf(text, sizeof(text), "it has not answered for %g s (silence_timeout)", limit)
+            self.end(LOST, text)
+        elif limit and not self.pinged_at and now - self.last_heard >= limit / 8:
+            self.pinged_at = now
+            self.link.frame(frames.PING, True)
+            self.pings += 1
+        elif 0 < self.stream.keepalive <= now - self.last_traffic and not self.link.size:
+            self.link.frame(frames.PING, False)
+            self.pings += 1
+
+    cdef void see_off(self, double now) noexcept nogil:
+        """Stops waiting for a peer that is stopped, once that loses nothing."""
+        cdef uint64_t left = self.link.size + self.writer.chunk_left + self.stream.undelivered()
+        if left < self.left_seen or not self.quiet_since:
+            self.quiet_since = now
+        self.left_seen = left
+        if now - self.quiet_since < HANG_UP_GRACE:
+            return
+        if self.state == CLOSING:
+            if self.reader.peer_closed or self.all_confirmed():
+                self.end_calls(self.refusal.kind, "", True)
+            elif first(&self.closes) == NULL and now - self.quiet_since > DRAIN_TIMEOUT:
+                self.end_calls(self.refusal.kind, "", False)
+        if self.state == DRAINING and not self.writer.has_output() and self.stream.shutdown():
+            self.state = OVER
+        elif self.state == DRAINING and now - self.quiet_since > DRAIN_TIMEOUT:
+            self.stream.shutdown()
+            self.state = OVER
+
+    # The end
+
+    cdef bint all_confirmed(self) noexcept nogil:
+        return (
+            self.outbox.is_idle()
+            and not self.outbox.lost_some
+            and self.outbox.confirmed == self.outbox.committed
+        )
+
+    cdef void close(self, Close* close, const char* farewell) noexcept nogil:
+        """With a farewell, the peer is told of a failure once it has all that was sent."""
+        if self.state >= DRAINING:
+            if close != NULL:
+                self.link.finish(&close.ticket, ENDED if self.undelivered else SUCCEEDED)
+            return
+        if close != NULL:
+            append(&self.closes, &close.node, close)
+        if self.state == OPEN:
+            self.state, self.closing_here = CLOSING, True
+            set_cause(&self.refusal, CLOSED_HERE, "")
+            if farewell != NULL and (farewell := strdup(farewell)) == NULL:
+                self.link.out_of_memory()
+            self.farewell = <char*>farewell
+            self.regions.stop_serving()
+
+    cdef void stop_close(self, Close* close) noexcept nogil:
+        """Gives up unfinished sends. What has been handed over is left to arrive."""
+        if self.close_sent and (self.reader.peer_closed or self.all_confirmed()):
+            self.end_calls(self.refusal.kind, "", True)
+            return
+        unlink(&close.node)
+        self.link.finish(&close.ticket, CANCELLED)
+        if not self.close_sent:
+            self.send_abort(self.farewell, strlen(self.farewell) if self.farewell else 0)
+        self.end_calls(CLOSED_HERE, "", False)
+        self.undelivered = False  # its caller knows
+
+    cdef bint give_up(self) noexcept nogil:
+        """At exit. Returns whether all that was sent will still arrive."""
+        cdef bint whole = self.outbox.is_idle() and self.accessor.is_idle()
+        if self.state < DRAINING and not self.close_sent:
+            self.send_abort(self.farewell, strlen(self.farewell) if self.farewell else 0)
+            self.write()
+        self.end_calls(CLOSED_HERE, "", False)
+        self.state = OVER
+        return self.stream.shutdown() and whole
+
+    cdef uint64_t count_delivery(self) noexcept nogil:
+        """A number that changes whenever the peer takes something."""
+        cdef uint64_t pings = frames.HEADER_SIZE * (self.pings + self.reader.answered_pings)
+        return self.writer.written - pings + self.link.memory.moves - 2 * self.stream.undelivered()
+
+    cdef void abort(self, const char* reason, size_t size) noexcept nogil:
+        self.aborted = True
+        if self.state < DRAINING:
+            set_cause(&self.refusal, ABORTED_HERE, "")
+            if not self.close_sent:
+                self.send_abort(reason, size)
+            self.end_calls(ABORTED_HERE, "", False)
+        self.undelivered = False
+
+    cdef void send_abort(self, const char* reason, size_t size) noexcept nogil:
+        cdef char* body = self.link.begin_frame(frames.ABORT, 0, size)
+        if body != NULL and size:
+            memcpy(body, reason, size)
+
+    cdef void on_peer_closed(self) noexcept nogil:
+        """If this side is closing too, its sends still go; otherwise they fail."""
+        set_cause(&self.refusal, CLOSED_BY_PEER, "")
+        if self.state == OPEN:
+            self.state = CLOSING
+            self.accessor.stop_all(NOT_OPEN)
+            self.regions.stop_serving()
+            self.outbox.stop_all(NOT_OPEN, True)
+        self.inbox.end(NOT_OPEN)
+
+    cdef void end_calls(self, CauseKind kind, const char* text, bint delivered) noexcept nogil:
+        """Gives back every buffer. Only what is in the send buffer is still written."""
+        if self.state >= DRAINING:
+            return
+        set_cause(&self.ending, kind, text)
+        set_cause(&self.refusal, kind, text)
+        self.state, self.quiet_since, self.undelivered = DRAINING, 0, not delivered
+        self.link.muted, self.link.corked = True, 0
+        self.reader.end()
+        self.accessor.end(ENDED)
+        self.outbox.stop_all(ENDED, False)
+        self.regions.end()
+        self.inbox.end(ENDED)
+        self.finish_closes(SUCCEEDED if delivered else ENDED)
+
+    cdef void end(self, CauseKind kind, const char* text) noexcept nogil:
+        """The stream is of no more use."""
+        cdef bint delivered = self.all_confirmed()
+        if kind == CLOSED_BY_PEER:
+            delivered = self.outbox.is_idle() or not self.closing_here
+            kind = self.refusal.kind if delivered else CLOSED_BY_PEER
+        self.end_calls(kind, text, delivered)
+        self.state = OVER
+
+    cdef void finish_closes(self, Status status) noexcept nogil:
+        cdef Close* close
+        while (close := <Close*>pop(&self.closes)) != NULL:
+            self.link.finish(&close.ticket, status)

@@ -1,92 +1,78 @@
 """The queue of calls for the service thread, and that thread's sleep.
 
 It is compiled so that adding a call is one step, which neither Ctrl-C nor a fork can split:
-channels add to it under their locks, and finalizers at any moment.
+finalizers add to it at any moment.
 """
 
 from cpython.exc cimport PyErr_SetFromErrno
 from libc.errno cimport EINTR, errno
 from libc.math cimport ceil
 
-from ferrule._base.native cimport monotonic
-from ferrule._base.system cimport POLLIN, poll, pollfd, sched_yield
-from ferrule._runtime.bell cimport Bell, ring_postponed
-from ferrule._runtime.epoll cimport (
+from ferrule._base.completion cimport ASLEEP, AWAKE, Waker, open_waker, wake
+from ferrule._base.descriptors cimport close_descriptor, generation
+from ferrule._base.epoll cimport (
     BATCH, EPOLL_CTL_ADD, EPOLLET, EPOLLIN, control, epoll_event, epoll_wait,
 )
+from ferrule._base.native cimport compare_and_swap, exchange
 
 from collections import deque
 
-cdef double MAX_LINGER = 200e-6
+
+cdef extern from * nogil:
+    """
+    static __thread unsigned serves_generation;
+    """
+    unsigned serves_generation
+
+
+cpdef bint on_service_thread() noexcept:
+    return serves_generation == generation
 
 
 cdef class Calls:
     cdef readonly object queue
-    cdef Bell bell
+    cdef Waker waker
     cdef int epoll
-    cdef bint asleep
-    cdef bint crowded  # this turn has several descriptors to serve
 
     def __init__(self, int epoll):
         self.queue, self.epoll = deque(), epoll
-        self.bell = Bell()
+        open_waker(&self.waker)
         # By its edges, so that it never has to be read.
-        if self.bell.fd < 0 or control(epoll, EPOLL_CTL_ADD, self.bell.fd, EPOLLIN | EPOLLET):
+        if self.waker.event.fd < 0 or control(
+            epoll, EPOLL_CTL_ADD, self.waker.event.fd, EPOLLIN | EPOLLET, self.waker.event.fd
+        ):
             PyErr_SetFromErrno(OSError)
 
+    def __dealloc__(self):
+        close_descriptor(&self.waker.event)
+
     def add(self, function, *args):
-        if self.enqueue(function, args):
-            self.bell.ring()
+        """In a forked child, calls are dropped."""
+        if self.waker.event.generation == generation:
+            self.queue.append((function, args))
+            wake(&self.waker)
 
     def hand_over(self, function, *args):
         """For a caller that goes on to wait, and so can spare the GIL."""
-        if self.enqueue(function, args):
+        if self.waker.event.generation == generation:
+            self.queue.append((function, args))
             with nogil:
-                self.bell.ring()
-
-    cdef bint enqueue(self, function, tuple args) except -1:
-        """Returns whether it falls to the caller to wake the service thread."""
-        cdef bint asleep
-        if self.bell.fd < 0:
-            return False
-        self.queue.append((function, args))
-        asleep, self.asleep = self.asleep, False
-        return asleep
-
-    def idle(self):
-        return self.asleep and not self.queue
+                wake(&self.waker)
 
     def sleep(self, double seconds):
         """Until a call is queued or descriptors are ready, which it returns."""
+        global serves_generation
         cdef epoll_event events[BATCH]
-        cdef int count, index
-        cdef int milliseconds = 0 if self.queue else <int>ceil(min(max(seconds, 0), 3600) * 1000)
-        self.asleep = True
+        cdef int count, index, milliseconds = <int>ceil(min(max(seconds, 0), 3600) * 1000)
+        serves_generation = generation
+        exchange(&self.waker.state, AWAKE)
+        if self.queue or not compare_and_swap(&self.waker.state, AWAKE, ASLEEP):
+            milliseconds = 0
         with nogil:
-            ring_postponed()
             count = epoll_wait(self.epoll, events, BATCH, milliseconds)
-        if count < 0 and errno != EINTR:
+            if count < 0 and errno == EINTR:
+                count = 0
+            exchange(&self.waker.state, AWAKE)
+        if count < 0:
             PyErr_SetFromErrno(OSError)
-        self.asleep, self.crowded = False, count > 1
         return [events[index].data.fd for index in range(count)]
-
-    def linger(self, int fd, double seconds):
-        """Polls `fd` while the service thread has nothing else to do. Returns whether it is ready.
-
-        It is for input that is known to be on its way, which may come sooner than a thread wakes.
-        """
-        cdef pollfd[2] fds = [pollfd(fd, POLLIN, 0), pollfd(self.epoll, POLLIN, 0)]
-        cdef double deadline = monotonic() + min(seconds, MAX_LINGER)
-        if poll(fds, 2, 0) or self.queue or self.crowded or not seconds:
-            return fds[0].revents != 0
-        self.asleep = True
-        with nogil:
-            ring_postponed()
-            while not poll(fds, 2, 0) and monotonic() < deadline:
-                sched_yield()
-        self.asleep = False
-        return fds[0].revents != 0
-
-    def close(self):
-        """Calls are dropped from now on."""
-        self.bell.close()

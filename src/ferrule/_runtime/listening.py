@@ -22,7 +22,7 @@ class PendingRequest(abc.ABC, Generic[C]):
     max_reject_data: int
 
     def __init__(self, listener: "Listener[C]", peer_address: Address, private_data: bytes) -> None:
-        self.listener = self.door = listener
+        self.listener = listener
         self.peer_address = peer_address
         self.private_data = private_data
         self._gone: BaseException | str | None = None  # why it can no longer be accepted

@@ -5,7 +5,6 @@ raises in the main thread, cannot interrupt one halfway. Nothing that runs here 
 """
 
 import atexit
-import contextlib
 import functools
 import heapq
 import logging
@@ -20,16 +19,17 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from ferrule._base.errors import inherited_error
-from ferrule._base.operation import Callback, Operation
+from ferrule._base.errors import Error, inherited_error
+from ferrule._base.operation import Operation
+from ferrule._runtime import exiting
 from ferrule._runtime.calls import Calls
+from ferrule._runtime.deferred import Deferred
 from ferrule._runtime.forking import gate
 
 log = logging.getLogger("ferrule")
 log.addHandler(logging.NullHandler())
 
-READABLE = select.EPOLLIN
-WRITABLE = select.EPOLLOUT
+READABLE, WRITABLE = 1, 4  # EPOLLIN and EPOLLOUT, which gevent takes out of `select`
 EXIT_DEADLINE = 2.0
 
 
@@ -66,7 +66,7 @@ class Timer:
 
 
 class Reactor:
-    """Only call_soon, hand_over, deferred, idle, check_owner and try_own are for any thread."""
+    """Only call_soon, hand_over, defer, deferred and check_owner are for any thread."""
 
     def __init__(self) -> None:
         self.inherited = False
@@ -80,8 +80,10 @@ class Reactor:
         self._calls = Calls(self._epoll.fileno())
         # Takes no lock, so finalizers may use it. Does nothing in a forked child.
         self.call_soon = self._calls.add
-        self.hand_over, self.linger = self._calls.hand_over, self._calls.linger
-        self.idle = self._calls.idle
+        self.hand_over = self._calls.hand_over
+        self._deferred = Deferred()
+        # The same, for a call that may run the application's code.
+        self.defer = functools.partial(self.call_soon, self._deferred.add)
         try:
             threading.Thread(target=self._run, name="ferrule", daemon=True).start()
         except BaseException:
@@ -116,20 +118,9 @@ class Reactor:
             self._epoll.unregister(fd)
 
     def own(self, closable: ClosableT) -> ClosableT:
-        """Has a forked child close this socket or disown this link, lest it hide our death."""
+        """Has a forked child close this socket, lest it hide our death."""
         self._closables.add(weakref.ref(closable, self._closables.discard))
         return closable
-
-    def try_own(self, make: Callable[[], ClosableT]) -> ClosableT | None:
-        """A fork waits for the service thread alone. So what another thread makes meanwhile may
-        have an unknown copy in the child, and is thrown away.
-        """
-        forks = gate.forks_ended
-        closable = self.own(make())
-        if gate.forks_begun == forks:
-            return closable
-        closable.close()
-        return None
 
     def service(self, make: Callable[["Reactor"], ServiceT]) -> ServiceT:
         """The one object that `make` gives for this process, made on first need."""
@@ -169,7 +160,7 @@ class Reactor:
                 for resource in list(self.resources):
                     if operation := resource.shutdown():
                         pending.append(operation)
-                        operation.add_waiter(Callback(ended.release))
+                        operation.add_callback(ended.release)
             finally:
                 pending.remove(start)
                 ended.release()
@@ -181,15 +172,15 @@ class Reactor:
         while not all(operation.finished for operation in pending[:]):
             if not ended.acquire(timeout=max(0.0, deadline - time.monotonic())):
                 break
+        self._deferred.flush(EXIT_DEADLINE)
 
     def _disown(self) -> None:
         self.inherited = True
-        self._calls.close()
         for resource in list(self.resources):
             resource.disown()
         for reference in list(self._closables):
             if (closable := reference()) is not None:
-                getattr(closable, "disown", closable.close)()
+                closable.close()
         self._epoll.close()
 
 
@@ -208,38 +199,36 @@ def _call_logged(function: Callable[..., object], args: tuple[Any, ...]) -> None
 def get_reactor() -> Reactor:
     """This process's reactor, which starts on first need."""
     global _current
+    _refuse_green_threads()
     if _current is None:
         with _starting:
             if _current is None:
                 _current = Reactor()
-                _close_when_worker_ends()
+                exiting.at_exit(_current._shut_down)
     return _current
 
 
-def _at_exit() -> None:
+def _refuse_green_threads() -> None:
+    """They replace threads, sockets and epoll, and a wait of ours would stop all of them."""
+    for library, module, ask in (
+        ("gevent", "gevent.monkey", "is_module_patched"),
+        ("eventlet", "eventlet.patcher", "is_monkey_patched"),
+    ):
+        is_patched = getattr(sys.modules.get(module), ask, None)
+        if is_patched and any(map(is_patched, ("thread", "threading", "socket", "select"))):
+            raise Error(
+                f"ferrule does not work after {library}'s monkey-patching; "
+                "use it in a process that is not patched"
+            )
+
+
+def _divert(record: logging.LogRecord) -> bool:
+    return _current is None or _current._deferred.divert(record)
+
+
+def _flush_log() -> None:
     if _current is not None:
-        _current._shut_down()
-
-
-def _close_when_worker_ends() -> None:
-    """A child of `multiprocessing` leaves by os._exit, which skips atexit."""
-    util = sys.modules.get("multiprocessing.util")
-    if util is None or util.process.parent_process() is None:
-        return
-
-    def after_other_threads() -> None:
-        for thread in threading.enumerate():
-            if not thread.daemon and thread is not threading.current_thread():
-                thread.join()
-        _at_exit()
-
-    # Python waits for this thread, and this thread for the others, which may still be sending.
-    util.Finalize(None, _start_last_thread, (after_other_threads,), exitpriority=0)
-
-
-def _start_last_thread(target: Callable[[], None]) -> None:
-    with contextlib.suppress(RuntimeError):  # too late for threads, so atexit is running
-        threading.Thread(target=target, name="ferrule-exit", daemon=False).start()
+        _current._deferred.flush(EXIT_DEADLINE)
 
 
 def _after_fork_in_child() -> None:
@@ -250,7 +239,8 @@ def _after_fork_in_child() -> None:
         parents._disown()
 
 
-atexit.register(_at_exit)
+log.addFilter(_divert)
+atexit.register(_flush_log)  # before the logging module closes its handlers
 os.register_at_fork(
     before=gate.before_fork, after_in_parent=gate.after_fork, after_in_child=_after_fork_in_child
 )

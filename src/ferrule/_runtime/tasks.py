@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Generic, TypeVar
 
-from ferrule._base.operation import Callback, Operation
+from ferrule._base.operation import Operation
 from ferrule._runtime.reactor import READABLE, WRITABLE, Reactor, Timer
 
 T = TypeVar("T")
@@ -211,4 +211,4 @@ class Job(Task[T]):
 
 def when_finished(reactor: Reactor, operation: Operation[Any], call: Callable[[], object]) -> None:
     """Calls `call` on the service thread once the operation has ended."""
-    operation.add_waiter(Callback(reactor.deferred(call)))
+    operation.add_callback(reactor.deferred(call))

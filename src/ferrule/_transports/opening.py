@@ -1,4 +1,4 @@
-"""What opening a link gives, and the shape of a transport that a TCP handshake can move to."""
+"""What opening a stream gives, and the shape of a transport that a TCP handshake can move to."""
 
 from typing import NamedTuple, Protocol
 
@@ -6,18 +6,18 @@ from ferrule._base.address import Address
 from ferrule._base.operation import Operation
 from ferrule._base.options import Options
 from ferrule._protocol.handshake import FEATURES
-from ferrule._protocol.link import Link
+from ferrule._protocol.stream import Stream
 from ferrule._runtime.reactor import Reactor
 
 TOKEN_SIZE = 16
 
 
 class Opened:
-    """A link that both sides have agreed on, and what each learnt of the other."""
+    """A stream that both sides have agreed on, and what each learnt of the other."""
 
     def __init__(
         self,
-        link: Link,
+        stream: Stream,
         local_address: Address,
         peer_address: Address,
         private_data: bytes,
@@ -26,7 +26,7 @@ class Opened:
         passed_over: dict[str, str],
         peer_features: int = 0,
     ) -> None:
-        self.link, self.local_address, self.peer_address = link, local_address, peer_address
+        self.stream, self.local_address, self.peer_address = stream, local_address, peer_address
         self.private_data, self.passed_over = private_data, passed_over
         self.peer_max_message_size = peer_max_message_size
         self.peer_max_buffered = peer_max_buffered
@@ -34,7 +34,7 @@ class Opened:
 
 
 class HandshakeInfo(NamedTuple):
-    """What a TCP handshake has settled. The tokens prove that a new link joins its two ends."""
+    """What a TCP handshake has settled. The tokens prove that a new stream joins its two ends."""
 
     reactor: Reactor
     options: Options
@@ -48,10 +48,10 @@ class Invitation(Protocol):
     """The server's side of a move. It serves the client's `join` by itself."""
 
     details: bytes  # tells the client where to come
-    link: Operation[Link]
+    stream: Operation[Stream]
 
     def close(self) -> None:
-        """Stops waiting. A link that was made is the caller's to close."""
+        """Stops waiting. A stream that was made is the caller's to close."""
 
 
 class Upgrade(Protocol):
@@ -62,4 +62,4 @@ class Upgrade(Protocol):
 
     async def invite(self, handshake: HandshakeInfo) -> Invitation: ...
 
-    async def join(self, handshake: HandshakeInfo, details: bytes) -> Link: ...
+    async def join(self, handshake: HandshakeInfo, details: bytes) -> Stream: ...

@@ -1,6 +1,6 @@
-from ferrule._protocol.link import Link
+from ferrule._protocol.stream import Stream
 
-class TcpLink(Link):
-    def __init__(self, fd: int, peer_timeout: float, early: bytes = ...) -> None: ...
+class TcpStream(Stream):
+    def __init__(self, fd: int, peer_timeout: float, early: bytes = b"") -> None: ...
 
 def keep_alive(fd: int, peer_timeout: float) -> None: ...

@@ -1,21 +1,22 @@
-"""The TCP link. Large bodies go straight between the user's buffer and the socket."""
+"""The TCP stream. Large bodies go straight between the user's buffer and the socket."""
 
 cimport cython
-from libc.errno cimport errno
-from libc.stdint cimport uint8_t, uint32_t
+from libc.errno cimport EFAULT, errno
+from libc.math cimport ceil
+from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdio cimport snprintf
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy, memset, strerror, strncmp
-from posix cimport unistd
+from libc.string cimport memcpy, memset, strerror
 from posix.ioctl cimport ioctl
 from posix.uio cimport iovec, readv
 
-from ferrule._protocol.link cimport Link
+from ferrule._base.descriptors cimport Descriptor, close_descriptor, own_descriptor
 from ferrule._base.native cimport monotonic
+from ferrule._base.segments cimport MAX_PIECES
 from ferrule._base.system cimport (
     MSG_DONTWAIT, MSG_NOSIGNAL, POLLIN, POLLOUT, is_passing, is_ready, recv, send,
 )
-from ferrule._transports.gather cimport Gather, add_to, close_gather, join, open_gather, push
-from ferrule._transports.splicing cimport MIN_SPLICE, Splicer
+from ferrule._protocol.stream cimport FAILED, LOST, Cause, Stream, set_cause
 
 
 cdef extern from "<sys/socket.h>" nogil:
@@ -26,17 +27,28 @@ cdef extern from "<sys/socket.h>" nogil:
     int getsockopt(int fd, int level, int name, void* value, unsigned* size)
     int setsockopt(int fd, int level, int name, const void* value, unsigned size)
     enum:
-        SOL_SOCKET, SO_KEEPALIVE
+        SOL_SOCKET, SO_KEEPALIVE, SO_ATTACH_FILTER, MSG_MORE, MSG_TRUNC
 
 cdef extern from "<linux/tcp.h>" nogil:
     struct tcp_info:
         uint8_t tcpi_retransmits
         uint8_t tcpi_probes
-        uint32_t tcpi_last_data_recv
+        uint8_t tcpi_backoff
         uint32_t tcpi_segs_in
-        uint32_t tcpi_min_rtt
     enum:
-        TCP_CONGESTION, TCP_INFO, TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_KEEPCNT
+        TCP_INFO, TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_KEEPCNT, TCP_NODELAY
+
+cdef extern from "<linux/filter.h>" nogil:
+    struct sock_filter:
+        uint16_t code
+        uint8_t jt
+        uint8_t jf
+        uint32_t k
+    struct sock_fprog:
+        unsigned short len
+        sock_filter* filter
+    enum:
+        BPF_RET
 
 cdef extern from "<linux/sockios.h>" nogil:
     enum:
@@ -45,250 +57,238 @@ cdef extern from "<linux/sockios.h>" nogil:
 cdef enum:
     IPPROTO_TCP = 6
     TCP_RTO_MAX_MS = 44  # since Linux 6.15
-    STAGE = 64 << 10
+    USUAL_RTO_MAX = 120  # seconds
+    STAGE = (64 << 10) + 256
     DIRECT_READ = 4096
-    AFTER_BODY = 256  # read along with a body: its COMMIT, and the frames that open the next
-    LONG_CALL = 64 << 10  # worth releasing the GIL for
-    SHORT_PATH = 10  # microseconds there and back, as within a host or between its containers
-    BEFORE_SPLICING = 32 << 20  # so that only a long stream pays for a ring
-    MAX_GATHERED = 20 << 10
+    AFTER_BODY = 256  # read along with a body: its verdict, and the frames that open the next
+    LONG_READ = 64 << 10
+    MAX_CORKED = 20 << 10
     MAX_JOINED = 2048  # copying so little costs less than the kernel's fetching a list of pieces
-    # The kernel's copy can be ten times slower when its target is 1 to 31 bytes further into a page
-    # than its source. A write often starts a page, and large buffers start within 64 bytes of one.
-    HEADROOM = 112
-    BURST = 4  # writes that go at once before gathering starts
+    BURST = 4  # writes that go at once before the kernel is told that more will follow
+    RARE_PROBES = 5  # doublings, after which a full window is probed only every 6 s or more
 
 cdef double BURST_GAP = 10e-6
-cdef double LAG = 0.5  # well within the time for which an exiting peer waits
-cdef double CATCHING_UP = 2.0  # a full socket drops packets, and so runs dry before they are resent
+cdef double KEEPALIVE_GAP = 3.5  # the most between the probes of a peer's kernel, as seen by ticks
 
 
 @cython.final
-cdef class TcpLink(Link):
+cdef class TcpStream(Stream):
+    cdef Descriptor socket
     cdef char* stage
-    cdef Py_ssize_t stage_start
-    cdef Py_ssize_t staged
-    cdef bint stage_used  # since the last check
-    cdef Gather gather
-    cdef public bint short_path
-    cdef Py_ssize_t written_long
-    cdef Splicer splicer
+    cdef size_t stage_start, staged
+    cdef bint stage_used  # since the last tick
     cdef int burst
     cdef double last_write
-    cdef double last_read, lagged_until
     cdef int write_error
-    cdef str lost
+    cdef Cause loss  # becomes the fault once the socket has been read dry
+
     cdef double peer_timeout
-    cdef bint in_flight
     cdef uint32_t segments_seen
-    cdef double last_heard
+    cdef double last_heard, silent_since, no_pings_until
+    cdef int steady_probes  # of the peer's kernel, heard while our own were rare
+    cdef bint retrying_often
 
     def __init__(self, int fd, double peer_timeout, bytes early=b""):
         """Takes over a non-blocking `fd` that has had `keep_alive`, and what was read early."""
-        self.name, self.fd, self.peer_timeout = "tcp", fd, peer_timeout
-        self.headroom = HEADROOM
-        self.in_flight = True  # the end of the greeting may be
-        self.last_read = monotonic()
-        open_gather(&self.gather, fd)
-        self.need_stage()
+        self.socket = own_descriptor(fd)
+        self.name, self.fd, self.peer_timeout = "tcp", self.socket.fd, peer_timeout
+        self.resets = True
         if len(early) > STAGE:
-            raise ValueError("more was read early than any greeting allows")
-        self.staged = len(early)
-        memcpy(self.stage, <char*>early, self.staged)
+            raise ValueError("more was read early than any handshake allows")
+        if self.fd < 0 or (early and not self.need_stage()):
+            raise MemoryError
+        if early:
+            self.staged = len(early)
+            memcpy(self.stage, <char*>early, self.staged)
 
     def __dealloc__(self):
-        self.release()
+        close_descriptor(&self.socket)
+        free(self.stage)
 
-    cdef inline int need_stage(self) except -1:
+    cdef inline bint need_stage(self) noexcept nogil:
         self.stage_used = True
         if self.stage == NULL:
             self.stage = <char*>malloc(STAGE)
             if self.stage == NULL:
-                raise MemoryError
-        return 0
+                set_cause(&self.fault, FAILED, "out of memory")
+        return self.stage != NULL
 
-    cdef Py_ssize_t write(self, iovec* pieces, int count) except -1:
-        cdef Py_ssize_t size = 0, sent
-        cdef int index
+    cdef size_t write(self, iovec* pieces, int count) noexcept nogil:
+        """In a burst the kernel coalesces, so that what was written outlives this process."""
+        cdef size_t size = 0
+        cdef Py_ssize_t sent
+        cdef int index, flags = MSG_DONTWAIT | MSG_NOSIGNAL
+        if self.write_error:
+            return 0
         for index in range(count):
             size += pieces[index].iov_len
-        self.in_flight = True
-        if size <= MAX_GATHERED and self.in_burst() and add_to(&self.gather, pieces, count, size):
-            return size
-        if self.write_error or not push(&self.gather):
-            return 0
-        if size > LONG_CALL:
-            return self.write_long(pieces, count, size)
-        sent = send_pieces(self.fd, pieces, count, size, &self.write_error)
+        self.burst = min(self.burst + 1, BURST) if monotonic() - self.last_write < BURST_GAP else 0
+        if self.burst == BURST and size <= MAX_CORKED:
+            flags |= MSG_MORE
+        sent = send_pieces(self.fd, pieces, count, size, flags)
+        if sent > 0:
+            self.corked = flags & MSG_MORE != 0
+        elif errno == EFAULT:
+            self.write_error = errno
+            set_cause(&self.fault, FAILED, "a buffer cannot be read; was its file truncated?")
+        elif not is_passing(errno):
+            self.write_error = errno
         self.last_write = monotonic()
-        return sent
+        return max(sent, 0)
 
-    cdef Py_ssize_t write_long(self, iovec* pieces, int count, Py_ssize_t size) except -1:
-        cdef Py_ssize_t sent
-        cdef double started
-        if self.splicer is None and self.written_long >= BEFORE_SPLICING and self.short_path:
-            self.splicer = Splicer.__new__(Splicer)
-        if self.splicer is not None and size >= MIN_SPLICE:
-            sent = self.splicer.write(self, pieces, size)
-            if sent:
-                return sent
-        started = monotonic()
-        with nogil:
-            sent = send_pieces(self.fd, pieces, count, size, &self.write_error)
-        self.written_long += sent
-        if self.splicer is not None:
-            self.splicer.note_plain_write(sent, monotonic() - started)
-        # The first round trips are too slow to tell a short path by.
-        elif sent > LONG_CALL and not self.short_path:
-            self.short_path = read_info(self.fd).tcpi_min_rtt <= SHORT_PATH
-            if self.short_path:
-                avoid_needless_pacing(self.fd)
-        return sent
+    cdef void progress(self, bint woken) noexcept nogil:
+        if self.corked:
+            self.corked = False
+            set_option(self.fd, IPPROTO_TCP, TCP_NODELAY, 1)
 
-    cdef inline bint in_burst(self) noexcept:
-        if self.gather.size:
-            return True
-        self.burst = self.burst + 1 if monotonic() - self.last_write < BURST_GAP else 0
-        return self.burst >= BURST and not self.write_error
-
-    cdef bint work(self) except -1:
-        self.burst = 0
-        if self.gather.size:
-            push(&self.gather)
-        return False
-
-    cdef Py_ssize_t peek(self, char** data) except -1:
-        cdef Py_ssize_t count
-        if self.staged == 0 and self.ended is None:
-            self.work()
-            self.need_stage()
-            self.look_for_lag()
-            self.stage_start = 0
-            count = recv(self.fd, self.stage, STAGE, MSG_DONTWAIT)
-            self.staged = self.received(count, errno)
+    cdef size_t peek(self, char** data) noexcept nogil:
+        if self.staged == 0 and not self.fault.kind and self.need_stage():
+            self.progress(False)
+            self.stage_start, self.burst = 0, 0
+            self.staged = self.received(recv(self.fd, self.stage, STAGE, MSG_DONTWAIT))
         data[0] = self.stage + self.stage_start
         return self.staged
 
-    cdef int consume(self, Py_ssize_t count) except -1:
+    cdef void consume(self, size_t count) noexcept nogil:
         self.stage_start += count
         self.staged -= count
-        return 0
 
-    cdef Py_ssize_t read(self, char* into, Py_ssize_t room, Py_ssize_t total) except -1:
-        cdef iovec pieces[2]
-        cdef Py_ssize_t count
-        cdef int error
-        if self.staged or room < DIRECT_READ or self.ended is not None:
-            return Link.read(self, into, room, total)
-        # Polling by reading would hold the socket's lock against the packets of a long body.
-        if room > LONG_CALL and self.lost is None and not is_ready(self.fd, POLLIN):
+    cdef size_t read(self, iovec* pieces, int count) noexcept nogil:
+        cdef iovec with_stage[MAX_PIECES]
+        cdef size_t room = 0, size
+        cdef int index
+        for index in range(count):
+            room += pieces[index].iov_len
+        if self.staged or room < DIRECT_READ:
+            return self.read_staged(pieces, count)
+        if self.fault.kind or not self.need_stage():
             return 0
-        self.need_stage()
-        self.look_for_lag()
-        pieces[0] = iovec(into, room)
-        pieces[1] = iovec(self.stage, AFTER_BODY)
-        if room > LONG_CALL:
-            with nogil:
-                count = readv(self.fd, pieces, 2)
-                error = errno
-        else:
-            count = readv(self.fd, pieces, 2)
-            error = errno
-        count = self.received(count, error)
-        self.stage_start, self.staged = 0, max(0, count - room)
-        return min(count, room)
+        # Polling by reading would hold the socket's lock against the packets of a long body.
+        if room > LONG_READ and not self.loss.kind and not is_ready(self.fd, POLLIN):
+            return 0
+        memcpy(with_stage, pieces, count * sizeof(iovec))
+        with_stage[count] = iovec(self.stage, AFTER_BODY)
+        size = self.received(readv(self.fd, with_stage, count + 1))
+        self.stage_start, self.staged = 0, size - min(size, room)
+        return min(size, room)
 
-    cdef inline void look_for_lag(self) noexcept:
-        """Before a read, which would let new data in."""
-        cdef double now = monotonic()
-        if now - self.last_read > LAG and is_ready(self.fd, POLLIN):
-            if read_info(self.fd).tcpi_last_data_recv > 1000 * LAG:
-                self.lagged_until = now + CATCHING_UP
-        self.last_read = now
+    cdef size_t read_staged(self, iovec* pieces, int count) noexcept nogil:
+        cdef char* data
+        cdef size_t size = self.peek(&data), total = 0, step
+        cdef int index
+        for index in range(count):
+            if (step := min(pieces[index].iov_len, size - total)) == 0:
+                break
+            memcpy(pieces[index].iov_base, data + total, step)
+            total += step
+        self.consume(total)
+        return total
 
-    cdef bint lagged(self) noexcept:
-        return self.last_read < self.lagged_until
-
-    cdef Py_ssize_t received(self, Py_ssize_t count, int error) except -1:
+    cdef size_t received(self, Py_ssize_t count) noexcept nogil:
+        cdef int error = errno if count else self.write_error  # which the kernel reports only once
         if count > 0:
             return count
-        if count == 0:
-            error = self.write_error  # which the kernel reports only once
-        elif is_passing(error):
-            self.ended = self.lost
-            return 0
-        self.ended = strerror(error).decode("ascii", "replace") if error else "it died or aborted"
+        if error == EFAULT:
+            set_cause(&self.fault, FAILED, "a buffer cannot be written; was its file truncated?")
+        elif count == 0 and not error:
+            set_cause(&self.fault, LOST, "it died or aborted")
+        elif not is_passing(error):
+            set_cause(&self.fault, LOST, strerror(error))
+        elif self.loss.kind:
+            set_cause(&self.fault, LOST, self.loss.text)
         return 0
 
-    cdef int arm(self, bint writing) except -1:
-        if self.staged or self.lost is not None:
+    cdef int arm(self, bint writing) noexcept nogil:
+        if self.staged or self.loss.kind or self.fault.kind:
             return 0
         return POLLIN | POLLOUT if writing else POLLIN
 
-    cdef bint delivered(self) except -1:
+    cdef uint64_t undelivered(self) noexcept nogil:
         cdef int unacknowledged = 0
         ioctl(self.fd, SIOCOUTQ, &unacknowledged)
-        return unacknowledged == 0 and self.gather.size == 0
+        return unacknowledged
 
-    cdef int check(self, double now) except -1:
+    cdef void tick(self, double now) noexcept nogil:
+        if not self.stage_used and not self.staged:  # an idle stream holds no buffers
+            free(self.stage)
+            self.stage = NULL
+        self.stage_used = False
+        self.watch_for_outage(now)
+        # After an outage, a peer that has exited may still have data to resend.
+        if self.silent_since or now < self.no_pings_until:
+            self.keepalive = 0
+        else:
+            self.keepalive = 0.3 * self.peer_timeout
+
+    cdef void watch_for_outage(self, double now) noexcept nogil:
         """Keepalive is silent while data waits, so then we look for unanswered retries.
 
         TCP_USER_TIMEOUT would do that, but it also ends a live peer that is not reading.
         """
-        cdef tcp_info info
-        if not self.stage_used and not self.staged:  # an idle link holds no buffers
-            free(self.stage)
-            self.stage = NULL
-        self.stage_used = False
-        if self.splicer is not None:
-            self.splicer.free_if_idle()
-        if not self.in_flight:
-            close_gather(&self.gather)
-            return 0
-        if self.delivered():
-            self.in_flight, self.last_heard = False, 0
-            return 0
-        info = read_info(self.fd)
-        if info.tcpi_segs_in != self.segments_seen or not self.last_heard:
-            self.segments_seen, self.last_heard = info.tcpi_segs_in, now
-        elif now - self.last_heard >= self.peer_timeout:
-            if info.tcpi_retransmits >= 2 or info.tcpi_probes >= 2:
-                self.lost = f"its host has not answered for {self.peer_timeout:g} s (peer_timeout)"
-        return 0
+        cdef tcp_info info = read_info(self.fd)
+        cdef double retry_gap = min(max(1.0, self.peer_timeout / 10), <double>USUAL_RTO_MAX)
+        cdef int retries = max(info.tcpi_retransmits, info.tcpi_probes)
+        cdef bint steady = now - self.last_heard < KEEPALIVE_GAP
+        cdef char text[96]
+        if info.tcpi_segs_in != self.segments_seen:
+            steady &= info.tcpi_backoff >= RARE_PROBES
+            self.steady_probes = self.steady_probes + 1 if steady else 0
+            if self.silent_since:
+                self.no_pings_until = 2 * now - self.silent_since + KEEPALIVE_GAP
+            self.segments_seen, self.last_heard, self.silent_since = info.tcpi_segs_in, now, 0
+            self.retry_at_most_after(USUAL_RTO_MAX)
+        elif not self.silent_since:
+            if retries or (self.steady_probes > 2 and not steady):
+                self.silent_since = now
+        elif now - self.silent_since >= self.peer_timeout + retry_gap:
+            if retries >= 2 or self.steady_probes > 2:
+                snprintf(text, sizeof(text), "its host has not answered for %g s (peer_timeout)",
+                         self.peer_timeout)
+                set_cause(&self.loss, LOST, text)
+        elif now - self.silent_since >= self.peer_timeout / 2 - retry_gap:
+            self.retry_at_most_after(retry_gap)
 
-    cdef void release(self) noexcept:
-        if self.fd >= 0:
-            close_gather(&self.gather)
-            unistd.close(self.fd)
+    cdef void retry_at_most_after(self, double seconds) noexcept nogil:
+        """Only while it is needed: it also has the kernel give up sooner on a closed socket."""
+        if self.retrying_often != (seconds < USUAL_RTO_MAX):
+            self.retrying_often = not self.retrying_often
+            set_option(self.fd, IPPROTO_TCP, TCP_RTO_MAX_MS, 1000 * seconds)
+
+    cdef bint shutdown(self) noexcept nogil:
+        """A closed socket is reset by any data, unread or new. The filter cuts new data off."""
+        cdef sock_filter headers_only = sock_filter(BPF_RET, 0, 0, 1)
+        cdef sock_fprog program = sock_fprog(1, &headers_only)
+        cdef bint safe = self.undelivered() == 0 or setsockopt(
+            self.fd, SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof(program)
+        ) == 0
+        self.retry_at_most_after(USUAL_RTO_MAX)
+        recv(self.fd, NULL, 1 << 30, MSG_DONTWAIT | MSG_TRUNC)
+        return safe
+
+    cdef void disconnect(self) noexcept nogil:
+        close_descriptor(&self.socket)
         free(self.stage)
-        self.fd, self.stage, self.staged, self.splicer = -1, NULL, 0, None
-
-    cpdef close(self):
-        self.release()
-
-    cpdef disown(self):
-        unistd.close(self.fd)
-        self.fd, self.splicer = -1, None
+        self.fd, self.stage, self.staged, self.corked = -1, NULL, 0, False
 
 
-cdef Py_ssize_t send_pieces(int fd, iovec* pieces, int count, Py_ssize_t size,
-                            int* error) noexcept nogil:
+cdef Py_ssize_t send_pieces(int fd, iovec* pieces, int count, size_t size,
+                            int flags) noexcept nogil:
     cdef char joined[MAX_JOINED]
     cdef msghdr message
-    cdef Py_ssize_t sent
-    if size <= MAX_JOINED:
-        join(joined, pieces, count)
-        sent = send(fd, joined, size, MSG_DONTWAIT | MSG_NOSIGNAL)
-    else:
+    cdef int index
+    if size > MAX_JOINED:
         memset(&message, 0, sizeof(message))
         message.msg_iov, message.msg_iovlen = pieces, count
-        sent = sendmsg(fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
-    if sent < 0 and not is_passing(errno):
-        error[0] = errno
-    return max(sent, 0)
+        return sendmsg(fd, &message, flags)
+    size = 0
+    for index in range(count):
+        if pieces[index].iov_len:
+            memcpy(joined + size, pieces[index].iov_base, pieces[index].iov_len)
+            size += pieces[index].iov_len
+    return send(fd, joined, size, flags)
 
 
-cdef tcp_info read_info(int fd) noexcept:
+cdef tcp_info read_info(int fd) noexcept nogil:
     cdef tcp_info info
     cdef unsigned size = sizeof(info)
     memset(&info, 0, size)
@@ -296,29 +296,18 @@ cdef tcp_info read_info(int fd) noexcept:
     return info
 
 
-cdef void avoid_needless_pacing(int fd) noexcept:
-    """BBR spaces packets out with timers, to spare the queues on their path. Within a host there
-    are none, and the timers cost a fifth of the speed. Anyone may choose Reno.
-    """
-    cdef char name[16]
-    cdef unsigned size = sizeof(name)
-    if not (getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, &size) or strncmp(name, "bbr", 3)):
-        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, <const char*>"reno", 4)
-
-
-cdef void set_option(int fd, int level, int name, double value) noexcept:
+cdef void set_option(int fd, int level, int name, double value) noexcept nogil:
     cdef int number = <int>value
     setsockopt(fd, level, name, &number, sizeof(number))
 
 
 cpdef void keep_alive(int fd, double peer_timeout) noexcept:
-    """Has the kernel end an idle socket about `peer_timeout` after its peer last answered."""
-    cdef double interval = <int>min(max(1.0, peer_timeout / 8), 3600.0)
-    cdef double probes = <int>min(max(2.0, peer_timeout / interval / 2), 127.0)
-    cdef double idle = min(max(1.0, peer_timeout - probes * interval), 32767.0)
+    """Has the kernel end an idle socket once an outage has lasted `peer_timeout`, and no sooner.
+
+    It counts from the last answer, so it has to ask often to know when the outage began.
+    """
+    cdef double interval = min(max(1 + (peer_timeout >= 16), ceil(peer_timeout / 120)), 32767.0)
     set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1)
     set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, interval)
-    set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, probes)
-    set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, idle)
-    # Probes of a full window otherwise back off to two minutes apart.
-    set_option(fd, IPPROTO_TCP, TCP_RTO_MAX_MS, 1000 * min(max(2.0, peer_timeout / 4), 120.0))
+    set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, min(ceil(peer_timeout / interval) + 1, 127.0))
+    set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, interval)

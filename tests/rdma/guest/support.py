@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ferrule
-from ferrule._base.operation import Callback
 from ferrule._runtime.reactor import get_reactor
 from ferrule._runtime.tasks import Job, submit
 
@@ -26,7 +25,7 @@ def start(coroutine):
 
 def result(operation):
     finished = threading.Event()
-    operation.add_waiter(Callback(finished.set))
+    operation.add_callback(finished.set)
     assert finished.wait(PATIENCE), operation.describe()
     return operation.result()
 

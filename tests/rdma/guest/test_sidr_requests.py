@@ -96,7 +96,7 @@ def test_listener_tells_why_it_cannot_bind(listener):
 def test_full_backlog_makes_the_client_ask_again(client):
     with sidr.listen((A, 0), backlog=1) as listener:
         first = client.irequest(listener.address, b"first")
-        eventually(lambda: listener._door.full)
+        eventually(lambda: listener._listener.full)
         with pytest.raises(ferrule.Rejected) as refusal:
             ask_bare(listener.address, b"")
         assert refusal.value.private_data[:2] == b"\x00\xfe"

@@ -206,11 +206,11 @@ def test_lost_reply_lets_the_reciprocal_come_first_and_is_repeated(stage, monkey
     with losing(100, "veth0"):
         accepting = stage.pool.submit(request.accept, b"once", timeout=PATIENCE)
         eventually(lambda: "to DIALING_BACK" in caplog.text and packets_dropped("veth0"))
-        call(setattr, stage.listener._door.gate.shared, "on_request", (repeats := []).append)
+        call(setattr, stage.listener._listener.gate.shared, "on_request", (repeats := []).append)
     mended.succeed(None)
     eventually(lambda: repeats and "from DIALING to DIALING_ASKED" in caplog.text)
     assert not dialing.done() and not accepting.done()
-    call(stage.listener._door.gate.on_request, repeats[0])
+    call(stage.listener._listener.gate.on_request, repeats[0])
     server, client = stage.keep(accepting.result()), dialing.result()
     assert client.private_data == b"once"
     xrc_checks.exchange(client, server)

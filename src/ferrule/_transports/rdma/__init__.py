@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from ferrule._base.address import Address
 from ferrule._base.errors import TransportUnavailable
 from ferrule._base.options import Options
-from ferrule._protocol.link import Link
 from ferrule._protocol.rdma_headers import FerruleHeader
+from ferrule._protocol.stream import Stream
 from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import Reactor
 from ferrule._transports.opening import HandshakeInfo, Invitation, Opened
@@ -37,7 +37,7 @@ async def invite(handshake: HandshakeInfo) -> Invitation:
     return await upgrade.invite(handshake)
 
 
-async def join(handshake: HandshakeInfo, details: bytes) -> Link:
+async def join(handshake: HandshakeInfo, details: bytes) -> Stream:
     require()
     from ferrule._transports.rdma import upgrade
 
@@ -103,7 +103,7 @@ def _obstacle(*, software: bool) -> str | None:
     if not names:
         reason = (
             "this machine has no RDMA device; without an adapter, make a software one with "
-            "`sudo rdma link add rxe0 type rxe netdev eth0`"
+            "`sudo rdma stream add rxe0 type rxe netdev eth0`"
         )
         missing = _missing_libraries() if software else None
         return f"{reason}. Also, {missing}" if missing else reason

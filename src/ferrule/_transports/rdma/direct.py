@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from ferrule._base.address import Address
 from ferrule._base.options import Options
-from ferrule._protocol.link import Link
 from ferrule._protocol.rdma_headers import FerruleHeader
+from ferrule._protocol.stream import Stream
 from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import Reactor
 from ferrule._transports.opening import Opened
@@ -41,18 +41,18 @@ async def listen(
     discard: Callable[[C], None],
 ) -> Listener[C]:
     async def open_one(endpoint: Endpoint, private_data: bytes) -> C:
-        link = await linking.accept(endpoint, private_data, options)
-        with starting.closed_on_error(link):
-            return finish(_opened(endpoint, link))
+        stream = await linking.accept(endpoint, private_data, options)
+        with starting.closed_on_error(stream):
+            return finish(_opened(endpoint, stream))
 
     passive = await starting.listen(reactor, address, linking.header_for(options), backlog)
     return RdmaListener(passive, backlog, open_one, discard)
 
 
-def _opened(endpoint: Endpoint, link: Link) -> Opened:
+def _opened(endpoint: Endpoint, stream: Stream) -> Opened:
     max_message_size, max_buffered = FerruleHeader.limits(endpoint.raw_private_data)
     return Opened(
-        link,
+        stream,
         endpoint.local_address,
         endpoint.peer_address,
         endpoint.private_data,

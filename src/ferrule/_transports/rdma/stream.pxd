@@ -2,7 +2,7 @@ from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memset
 from posix.uio cimport iovec
 
-from ferrule._protocol.link cimport Link
+from ferrule._protocol.stream cimport Cause, Stream
 from ferrule._transports.rdma cimport libs
 from ferrule._transports.rdma.verbs cimport Memory, QueuePair
 
@@ -15,7 +15,6 @@ cdef enum:
     RECEIVED
     SENT
     PROBED
-    FETCHED
     ACCESSED
 
 cdef struct Arrival:
@@ -24,13 +23,19 @@ cdef struct Arrival:
     int end
 
 
-cdef class Stream(Link):
+ctypedef void (*AccessHandler)(void* memory, uint64_t detail) noexcept nogil
+
+
+cdef class RdmaStream(Stream):
     cdef QueuePair pair  # None once closed
-    cdef Memory memory
+    cdef Memory buffers
     cdef object release
-    cdef str ending  # becomes `ended` when all that arrived has been handed out
+    cdef Cause ending  # becomes the fault when all that arrived has been handed out
+    cdef Cause reported  # by the connection manager, whose thread does not have the lock
+    cdef uint64_t has_report
+    cdef AccessHandler on_accessed  # called with `memory`
     cdef bint halted, armed, client, software
-    cdef readonly bint greeted
+    cdef readonly bint ready
     cdef char* base
     cdef int slots, slot_size, send_slots
 
@@ -44,35 +49,32 @@ cdef class Stream(Link):
 
     cdef uint64_t probe_address
     cdef uint32_t probe_key
-    cdef bint probing, heard, newly_delivered
+    cdef bint probing, heard
     cdef uint64_t written, written_at_probe, confirmed
     cdef double silent_since, peer_timeout
 
-    cdef int halt(self, str reason) except -1
-    cdef int violation(self, str what) except -1
-    cdef int reap(self) except -1
-    cdef int complete(self, libs.ibv_wc* done) except -1
-    cdef int complete_transfer(self, int kind, uint64_t detail) except -1
-    cdef int receive(self, int slot, int size) except -1
-    cdef int post_slot(self, int slot) except -1
-    cdef int send_greeting(self) except -1
-    cdef int take_greeting(self, char* data, int length) except -1
-    cdef inline int data_room(self) noexcept
-    cdef int return_credits(self) except -1
-    cdef Py_ssize_t send(self, iovec* pieces, Py_ssize_t size, int most) except -1
-    cdef inline char* take_send_slot(self) noexcept
-    cdef inline void prepare_send(self, libs.ibv_send_wr* work, libs.ibv_sge* part) noexcept
-    cdef int post(self, libs.ibv_send_wr* work) except -1
-    cdef int post_transfer(self, uint64_t ticket, int opcode, char* local, Py_ssize_t size,
-                           uint32_t local_key, uint64_t address, uint32_t key) except -1
-    cdef bint has_work(self) noexcept
-    cdef int post_fence(self, uint64_t ticket) except -1
-    cdef int probe(self) except -1
-    cdef int forget(self, bint ours) except -1
+    cdef void halt(self, const char* reason) noexcept nogil
+    cdef void violation(self, const char* what) noexcept nogil
+    cdef void reap(self) noexcept nogil
+    cdef void complete(self, libs.ibv_wc* done) noexcept nogil
+    cdef void receive(self, int slot, int size) noexcept nogil
+    cdef void post_slot(self, int slot) noexcept nogil
+    cdef void send_hello(self) noexcept nogil
+    cdef void take_hello(self, char* data, int length) noexcept nogil
+    cdef inline int data_room(self) noexcept nogil
+    cdef void return_credits(self) noexcept nogil
+    cdef Py_ssize_t send(self, iovec* pieces, Py_ssize_t size, int most) noexcept nogil
+    cdef inline char* take_send_slot(self) noexcept nogil
+    cdef inline void prepare_send(self, libs.ibv_send_wr* work, libs.ibv_sge* part) noexcept nogil
+    cdef void post(self, libs.ibv_send_wr* work) noexcept nogil
+    cdef void post_transfer(self, uint64_t ticket, int opcode, char* local, Py_ssize_t size,
+                            uint32_t local_key, uint64_t address, uint32_t key) noexcept nogil
+    cdef void post_fence(self, uint64_t ticket) noexcept nogil
+    cdef void probe(self) noexcept nogil
 
 
 cdef inline void describe_transfer(libs.ibv_send_wr* work, libs.ibv_sge* part, uint64_t ticket,
-                                   int opcode, uint64_t address, uint32_t key) noexcept:
+                                   int opcode, uint64_t address, uint32_t key) noexcept nogil:
     memset(work, 0, sizeof(work[0]))
     work.wr_id, work.sg_list, work.num_sge = ticket, part, 1
     work.opcode, work.send_flags = opcode, libs.IBV_SEND_SIGNALED

@@ -5,7 +5,7 @@ import hmac
 from ferrule._base.address import Address
 from ferrule._base.errors import ProtocolError, TransportUnavailable
 from ferrule._base.operation import Operation
-from ferrule._protocol.link import Link
+from ferrule._protocol.stream import Stream
 from ferrule._runtime.tasks import Job
 from ferrule._transports.opening import HandshakeInfo
 from ferrule._transports.rdma import linking, starting, sysfs
@@ -18,9 +18,9 @@ class Invitation:
 
     def __init__(self, handshake: HandshakeInfo, passive: Passive) -> None:
         self._handshake, self._passive = handshake, passive
-        self._job: Job[Link] = Job(handshake.reactor, "waiting for RDMA", undo=_close_link)
+        self._job: Job[Stream] = Job(handshake.reactor, "waiting for RDMA", undo=_close_stream)
         self._request: Endpoint | None = None
-        self.link: Operation[Link] = self._job
+        self.stream: Operation[Stream] = self._job
         passive.on_request = self._on_request
         passive.when_ended(self.close)
         self.details = passive.local_address.port.to_bytes(2, "big")
@@ -40,7 +40,7 @@ class Invitation:
         self._request = request
         self._job.start(self._accept(request))
 
-    async def _accept(self, request: Endpoint) -> Link:
+    async def _accept(self, request: Endpoint) -> Stream:
         with closed_on_error(request):
             _check_device(request, self._handshake)
             return await linking.accept(
@@ -58,7 +58,7 @@ async def invite(handshake: HandshakeInfo) -> Invitation:
         return Invitation(handshake, passive)
 
 
-async def join(handshake: HandshakeInfo, details: bytes) -> Link:
+async def join(handshake: HandshakeInfo, details: bytes) -> Stream:
     if len(details) != 2:
         raise ProtocolError(f"{handshake.peer_address} sent an RDMA invitation that names no port")
     there = Address(handshake.peer_address.host, int.from_bytes(details, "big"))
@@ -67,7 +67,7 @@ async def join(handshake: HandshakeInfo, details: bytes) -> Link:
         if not hmac.compare_digest(token, handshake.server_token):
             raise ProtocolError(f"{there} is not the program that answered over TCP")
 
-    async def open_one(endpoint: Endpoint) -> Link:
+    async def open_one(endpoint: Endpoint) -> Stream:
         _check_device(endpoint, handshake)
         return await linking.connect(
             endpoint, handshake.client_token, handshake.options, check_token
@@ -83,5 +83,5 @@ def _check_device(holder: Holder, handshake: HandshakeInfo) -> None:
         raise TransportUnavailable(sysfs.software_passed_over(name))
 
 
-def _close_link(link: Link) -> None:
-    link.close()
+def _close_stream(stream: Stream) -> None:
+    stream.close()

@@ -52,10 +52,10 @@ cdef class QueuePair:
     cdef readonly int max_inline
 
     cdef int add_completions(self, int depth) except -1
-    cpdef bint drain(self) noexcept
-    cpdef void halt(self) noexcept
+    cdef bint take_event(self) noexcept nogil
+    cdef void break_off(self) noexcept nogil
     cpdef disown(self)
 
 
 cdef int fail(str call, int code=*) except -1
-cdef str registration_problem(Py_ssize_t size, int code)
+cdef void explain_registration(char* text, size_t room, Py_ssize_t size, int code) noexcept nogil

@@ -6,6 +6,7 @@ kernel's objects are still the parent's.
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.errno cimport EINVAL, ENODEV, ENOMEM, EPERM, errno
+from libc.stdio cimport snprintf
 from libc.string cimport memset, strerror
 from posix.fcntl cimport F_SETFL, O_NONBLOCK, fcntl
 from posix.resource cimport RLIM_INFINITY, getrlimit, rlimit
@@ -33,7 +34,7 @@ cdef int fail(str call, int code=0) except -1:
     raise OSError(code, f"{call}: {strerror(code).decode()}")
 
 
-cpdef Py_ssize_t locked_memory_limit():
+cpdef Py_ssize_t locked_memory_limit() noexcept nogil:
     cdef rlimit limit
     if getrlimit(RLIMIT_MEMLOCK, &limit) or limit.rlim_cur == RLIM_INFINITY:
         return 1LL << 62
@@ -48,15 +49,18 @@ def status_text(int status):
     return libs.ibv_wc_status_str(status).decode()
 
 
-cdef str registration_problem(Py_ssize_t size, int code):
+cdef void explain_registration(char* text, size_t room, Py_ssize_t size, int code) noexcept nogil:
     cdef Py_ssize_t limit = locked_memory_limit()
     if code not in (ENOMEM, EPERM) or limit == 1LL << 62:
-        return f"cannot register {size} bytes for RDMA: {strerror(code).decode()}"
-    return (
-        f"cannot register {size} bytes for RDMA: the locked-memory limit is {limit} bytes, and "
-        f"{registered} are held for good; raise it with `ulimit -l`, memlock in "
-        "/etc/security/limits.conf, or a container's --ulimit memlock=-1"
-    )
+        snprintf(text, room, "cannot register %zd bytes for RDMA: %s", size, strerror(code))
+    else:
+        snprintf(
+            text, room,
+            "cannot register %zd bytes for RDMA: the locked-memory limit is %zd bytes, and "
+            "%zd are held for good; raise it with `ulimit -l`, memlock in "
+            "/etc/security/limits.conf, or a container's --ulimit memlock=-1",
+            size, limit, registered,
+        )
 
 
 cdef class Device:
@@ -134,6 +138,7 @@ cdef class Memory:
     def __init__(self, Domain domain not None, buffer, int access):
         global registered
         cdef int code
+        cdef char problem[256]
         cdef bint writable = access & libs.IBV_ACCESS_LOCAL_WRITE
         if not domain.pd:
             fail("ibv_reg_mr", EINVAL)
@@ -145,7 +150,8 @@ cdef class Memory:
         self.size = self.view.len
         if not self.mr:
             self.close()
-            raise TransportUnavailable(registration_problem(self.size, code))
+            explain_registration(problem, sizeof(problem), self.size, code)
+            raise TransportUnavailable(problem.decode())
         self.domain = domain
         self.address = <size_t>self.view.buf
         self.key = self.mr.rkey
@@ -290,8 +296,11 @@ cdef class QueuePair:
         if self.cq:
             libs.ibv_req_notify_cq(self.cq, 0)
 
-    cpdef bint drain(self) noexcept:
+    def drain(self):
         """Clears the wake-up, and returns whether there was one."""
+        return self.take_event()
+
+    cdef bint take_event(self) noexcept nogil:
         cdef libs.ibv_cq* cq
         cdef void* user
         if self.fd < 0 or libs.ibv_get_cq_event(self.channel, &cq, &user):
@@ -299,8 +308,11 @@ cdef class QueuePair:
         libs.ibv_ack_cq_events(cq, 1)
         return True
 
-    cpdef void halt(self) noexcept:
+    def halt(self):
         """Stops all traffic for good. Work that was posted completes with an error."""
+        self.break_off()
+
+    cdef void break_off(self) noexcept nogil:
         cdef libs.ibv_qp_attr attr
         if self.qp:
             memset(&attr, 0, sizeof(attr))

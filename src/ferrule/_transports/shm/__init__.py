@@ -1,4 +1,4 @@
-"""Moves a TCP meeting to shared memory: a sealed memfd, passed over an abstract Unix socket.
+"""Moves a TCP handshake to shared memory: a sealed memfd, passed over an abstract Unix socket.
 
 Neither has a name in any file system, so nothing needs /dev/shm and nothing is left behind.
 """
@@ -12,14 +12,13 @@ from collections.abc import Iterator
 
 from ferrule._base.operation import Operation
 from ferrule._base.options import Options
-from ferrule._protocol.link import Link
+from ferrule._protocol.stream import Stream
 from ferrule._runtime.sockets import Acceptor, new_socket
 from ferrule._runtime.tasks import Job, readable
-from ferrule._transports.opening import TOKEN_SIZE
-from ferrule._transports.opening import HandshakeInfo as Meeting
+from ferrule._transports.opening import TOKEN_SIZE, HandshakeInfo
 from ferrule._transports.shm import memfd
-from ferrule._transports.shm.link import ShmLink
-from ferrule._transports.shm.ring import SIZE
+from ferrule._transports.shm import memory as remote_memory
+from ferrule._transports.shm.stream import SIZE, ShmStream
 
 _NAME_SIZE = 16
 _MAX_VISITORS = 8  # any local process can see the socket's name
@@ -30,15 +29,15 @@ def obstacle(options: Options) -> str | None:
 
 
 class _Invitation:
-    def __init__(self, meeting: Meeting) -> None:
+    def __init__(self, handshake: HandshakeInfo) -> None:
         self.details = os.urandom(_NAME_SIZE)
-        self.link: Operation[Link] = Operation()
-        self._meeting = meeting
+        self.stream: Operation[Stream] = Operation()
+        self._handshake = handshake
         self._visitors: list[Job[None]] = []
-        with _closed_on_error(new_socket(meeting.reactor, socket.AF_UNIX)) as sock:
+        with _closed_on_error(new_socket(handshake.reactor, socket.AF_UNIX)) as sock:
             sock.bind(_socket_name(self.details))
             sock.listen(_MAX_VISITORS)
-            self._acceptor = Acceptor(meeting.reactor, sock, self._on_visitor, self._give_up)
+            self._acceptor = Acceptor(handshake.reactor, sock, self._on_visitor, self._give_up)
 
     def close(self) -> None:
         self._acceptor.close()
@@ -46,13 +45,13 @@ class _Invitation:
             self._visitors.pop().cancel()
 
     def _give_up(self) -> None:
-        self.link.fail(OSError("the server has no file descriptors left"))
+        self.stream.fail(OSError("the server has no file descriptors left"))
         self.close()
 
     def _on_visitor(self, sock: socket.socket, _address: object) -> None:
         if len(self._visitors) == _MAX_VISITORS:
             self._visitors.pop(0).cancel()
-        job: Job[None] = Job(self._meeting.reactor, "")
+        job: Job[None] = Job(self._handshake.reactor, "")
         self._visitors.append(job.start_now(self._serve(sock)))
 
     async def _serve(self, sock: socket.socket) -> None:
@@ -66,36 +65,36 @@ class _Invitation:
                 break
             except BlockingIOError:
                 await readable(sock.fileno())
-        if self.link.finished or not hmac.compare_digest(token, self._meeting.client_token):
+        if self.stream.finished or not hmac.compare_digest(token, self._handshake.client_token):
             return
         try:
             with _new_memory() as memory:
-                socket.send_fds(sock, [self._meeting.server_token], [memory], socket.MSG_NOSIGNAL)
-                self.link.succeed(_new_link(self._meeting, sock, memory, is_server=True))
+                socket.send_fds(sock, [self._handshake.server_token], [memory], socket.MSG_NOSIGNAL)
+                self.stream.succeed(_new_stream(sock, memory, is_server=True))
         except OSError as error:
-            self.link.fail(OSError(str(error)))
+            self.stream.fail(OSError(str(error)))
 
 
-async def invite(meeting: Meeting) -> _Invitation:
-    return _Invitation(meeting)
+async def invite(handshake: HandshakeInfo) -> _Invitation:
+    return _Invitation(handshake)
 
 
-async def join(meeting: Meeting, details: bytes) -> Link:
+async def join(handshake: HandshakeInfo, details: bytes) -> Stream:
     if len(details) != _NAME_SIZE:
         raise OSError("the server's invitation is malformed")
-    with new_socket(meeting.reactor, socket.AF_UNIX) as sock:
+    with new_socket(handshake.reactor, socket.AF_UNIX) as sock:
         try:
             sock.connect(_socket_name(details))
         except ConnectionRefusedError:
             raise OSError("the peer is on another host, or in another network namespace") from None
-        sock.send(meeting.client_token, socket.MSG_NOSIGNAL)
+        sock.send(handshake.client_token, socket.MSG_NOSIGNAL)
         token, memory = await _receive_memory(sock)
         try:
-            if not hmac.compare_digest(token, meeting.server_token):
+            if not hmac.compare_digest(token, handshake.server_token):
                 raise OSError("the local socket is not the server's")
             if not memfd.is_sealed(memory, SIZE):
                 raise OSError("the server's shared memory is unsealed or of the wrong size")
-            return _new_link(meeting, sock, memory, is_server=False)
+            return _new_stream(sock, memory, is_server=False)
         finally:
             os.close(memory)
 
@@ -109,7 +108,9 @@ async def _receive_memory(sock: socket.socket) -> tuple[bytes, int]:
             for level, kind, data in extras:
                 if (level, kind, len(data)) == (socket.SOL_SOCKET, socket.SCM_RIGHTS, 4):
                     return token, struct.unpack("i", data)[0]
-            raise OSError("no shared memory came; one side may be out of file descriptors")
+            if token:
+                raise OSError("this side has no file descriptors left")
+            raise OSError("the server could not make shared memory")
 
 
 def _socket_name(details: bytes) -> bytes:
@@ -127,22 +128,26 @@ def _closed_on_error(sock: socket.socket) -> Iterator[socket.socket]:
 
 @contextlib.contextmanager
 def _new_memory() -> Iterator[int]:
-    memory = memfd.create(SIZE)
+    try:
+        memory = memfd.create(SIZE)
+    except OSError as error:
+        raise OSError(f"memfd_create failed: {error.strerror}") from None
     try:
         yield memory
     finally:
         os.close(memory)
 
 
-def _new_link(meeting: Meeting, sock: socket.socket, memory: int, *, is_server: bool) -> Link:
+def _new_stream(sock: socket.socket, memory: int, *, is_server: bool) -> Stream:
     pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    slow_path = None
+    stream = ShmStream(sock.detach(), memory, is_server)
     # Root could copy from another user, who could then steer that at a setuid program.
-    if not pid or uid != os.geteuid():
+    if pid and uid == os.geteuid():
+        remote_memory.attach(stream, pid, _visible_in_proc(pid))
+    else:
         whose = "another user's" if pid else "in another PID namespace"
-        pid, slow_path = 0, f"the peer is {whose}, so large messages take two copies"
-    splits = bool(pid) and _visible_in_proc(pid)
-    return meeting.reactor.own(ShmLink(sock.detach(), memory, is_server, pid, splits, slow_path))
+        remote_memory.explain(stream, f"the peer is {whose}, so large messages take two copies")
+    return stream
 
 
 def _visible_in_proc(pid: int) -> bool:

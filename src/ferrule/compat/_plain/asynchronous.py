@@ -104,4 +104,4 @@ class Listener(asynchronous.Listener[C], Generic[C]):
     async def next_request(self, *, timeout: float | None = None) -> Request[C]:
         """Returns the request that has waited longest."""
         check_timeout(timeout)
-        return Request(await finish(self._door.next_request(), timeout), self._wrap, self)
+        return Request(await finish(self._listener.next_request(), timeout), self._wrap, self)

@@ -105,4 +105,4 @@ class Listener(blocking.Listener[C], Generic[C]):
     def next_request(self, *, timeout: float | None = None) -> Request[C]:
         """Returns the request that has waited longest."""
         wrap = functools.partial(Request, wrap=self._wrap, listener=self)
-        return perform[self._door.next_request, (), timeout, wrap]
+        return perform[self._listener.next_request, (), timeout, wrap]

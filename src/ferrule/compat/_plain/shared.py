@@ -22,7 +22,7 @@ class FabricFacts:
 
     @property
     def _endpoint(self) -> "Endpoint":
-        request: RdmaRequest[Any] = cast(Any, self)._caller
+        request: RdmaRequest[Any] = cast(Any, self)._request
         return request.endpoint
 
     @property

@@ -40,7 +40,7 @@ class Listener(asynchronous.Listener[Connection]):
     async def next_request(self, *, timeout: float | None = None) -> Request:
         """Returns the request that has waited longest."""
         check_timeout(timeout)
-        return Request(await finish(self._door.next_request(), timeout), Connection, self)
+        return Request(await finish(self._listener.next_request(), timeout), Connection, self)
 
 
 async def listen(

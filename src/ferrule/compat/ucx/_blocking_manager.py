@@ -41,7 +41,7 @@ class Listener(blocking.Listener[Connection]):
     def next_request(self, *, timeout: float | None = None) -> Request:
         """Returns the request that has waited longest."""
         wrap = functools.partial(Request, wrap=Connection, listener=self)
-        return perform[self._door.next_request, (), timeout, wrap]
+        return perform[self._listener.next_request, (), timeout, wrap]
 
 
 def listen(

@@ -68,19 +68,19 @@ def start_connect(
 
 
 class UcxRequest:
-    _caller: PendingRequest[Session]
+    _request: PendingRequest[Session]
 
     @property
     def device(self) -> tuple[str, int] | None:
         """The name of the local RDMA device, and the number of its port. None with tcp://."""
-        assert isinstance(self._caller, SessionRequest)
-        return self._caller.device
+        assert isinstance(self._request, SessionRequest)
+        return self._request.device
 
     @property
     def peer_fabric_address(self) -> FabricAddress | None:
         """Where the client is on the RDMA fabric. None with tcp://."""
-        assert isinstance(self._caller, SessionRequest)
-        return self._caller.peer_fabric_address
+        assert isinstance(self._request, SessionRequest)
+        return self._request.peer_fabric_address
 
 
 class ConnectionBase:

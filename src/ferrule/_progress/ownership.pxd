@@ -1,0 +1,17 @@
+cdef enum Owner:  # who drives a connection
+    BACKGROUND
+    CALLER  # a thread or task that polls it, or that did a moment ago; nobody sleeps on it
+    THREAD  # which is parked on its descriptor
+    LOOP  # which has it in its epoll set
+    UNCHANGED
+
+cdef enum Move:
+    THREAD_POLLS
+    TASK_POLLS
+    THREAD_PARKS
+    TASK_PARKS
+    LAST_TASK_RESUMES
+    HANDED_OVER
+
+
+cdef Owner owner_after(Move move, Owner owner) noexcept nogil

@@ -1,6 +1,0 @@
-from ferrule._progress.channel import Watcher
-
-class Poller(Watcher):
-    @property
-    def fd(self) -> int: ...
-    def close(self) -> None: ...

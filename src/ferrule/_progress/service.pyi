@@ -1,0 +1,6 @@
+from ferrule._progress.channel import Channel
+from ferrule._runtime.reactor import Reactor
+
+class Channels:
+    def __init__(self, reactor: Reactor) -> None: ...
+    def admit(self, channel: Channel) -> None: ...

@@ -1,2 +1,0 @@
-cdef void let_others_run(double now, double idle_since) noexcept
-cdef int take_breath(double now) except -1

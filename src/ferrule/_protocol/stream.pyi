@@ -1,0 +1,9 @@
+from collections.abc import Callable
+
+class Stream:
+    @property
+    def name(self) -> str: ...
+    @property
+    def fd(self) -> int: ...
+    on_change: Callable[[], object] | None
+    def close(self) -> None: ...

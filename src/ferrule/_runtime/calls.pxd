@@ -1,0 +1,1 @@
+cpdef bint on_service_thread() noexcept

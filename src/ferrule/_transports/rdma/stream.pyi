@@ -1,0 +1,26 @@
+from collections.abc import Callable
+
+from ferrule._protocol.stream import Stream
+from ferrule._transports.rdma.verbs import Memory, QueuePair
+
+class RdmaStream(Stream):
+    def __init__(
+        self,
+        pair: QueuePair,
+        memory: Memory,
+        release: Callable[[], object],
+        *,
+        client: bool,
+        software: bool,
+        slots: int,
+        slot_size: int,
+        peer_timeout: float,
+    ) -> None: ...
+    @property
+    def ready(self) -> bool: ...
+    @property
+    def ended(self) -> str: ...
+    def begin(self) -> None: ...
+    def await_hello(self) -> bool: ...
+    def nudge(self) -> None: ...
+    def end(self, reason: str) -> None: ...

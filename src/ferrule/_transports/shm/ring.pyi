@@ -1,5 +1,0 @@
-from ferrule._protocol.link import Link
-
-SIZE: int
-
-class RingLink(Link): ...
