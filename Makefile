@@ -1,11 +1,12 @@
 PYTHON ?= python3
+PYTHON_T ?= python3.14t
 VENV ?= .venv
 BIN := $(VENV)/bin
 COMPILED := $(shell find src -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 # The name changes when rdma-core's headers are installed, so that the next build takes them in.
 BUILT := $(VENV)/built$(if $(wildcard /usr/include/rdma/rdma_cma.h),,-without-rdma)
 
-.PHONY: build demo test lint fuzz sanitize soak bench clean
+.PHONY: build demo test lint fuzz sanitize sanitize-threads test-free-threaded soak bench clean
 .SILENT: $(BIN)/python $(VENV)/installed $(BUILT)
 
 build: $(BUILT)
@@ -31,6 +32,18 @@ sanitize: build $(VENV)/extra-test
 	tools/sanitized $(BIN)/python -m pytest --ignore tests/rdma --ignore tests/package \
 		--timeout 600 -m 'not unsanitized' $(ARGS)
 
+sanitize-threads: build $(VENV)/extra-test
+	tools/sanitized --threads $(BIN)/python tools/thread_soak.py --seconds 30
+	tools/sanitized --threads $(BIN)/python -m pytest tests/contract --timeout 600 $(ARGS)
+
+# Its extensions have their own names, so they lie beside the others.
+test-free-threaded:
+	$(MAKE) build PYTHON=$(PYTHON_T) VENV=.venv-free-threaded
+	.venv-free-threaded/bin/pip install -q cloudpickle ml_dtypes numpy pytest pytest-timeout uvloop
+	.venv-free-threaded/bin/python -c 'import sys, ferrule.aio; sys.exit(sys._is_gil_enabled())'
+	.venv-free-threaded/bin/python -m pytest tests/contract $(ARGS)
+	.venv-free-threaded/bin/python tools/thread_soak.py
+
 soak: build
 	$(BIN)/python tools/soak.py $(ARGS)
 
@@ -38,7 +51,7 @@ bench: build $(VENV)/extra-bench
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 clean:
-	rm -rf $(VENV) build dist src/*.egg-info
+	rm -rf $(VENV) .venv-free-threaded build dist src/*.egg-info
 	find src tests -name '*.so' -delete
 
 $(BIN)/python:

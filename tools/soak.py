@@ -177,7 +177,7 @@ class Conversation:
                 return None
             finally:
                 buffer.clear()  # raises if ferrule still holds it
-        except TimeoutError:
+        except (TimeoutError, ferrule.Withdrawn):  # a probed message may go at any later time
             return None
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import random
 
 import pytest
@@ -74,3 +75,18 @@ def test_calls_that_never_have_to_wait_still_let_other_tasks_run(connection):
                 return True
 
     assert connection.run(main(connection.target))
+
+
+def test_waiting_task_that_nobody_refers_to_is_not_collected(connection, remote):
+    async def receive(connection, got):
+        got.set_result(await connection.recv())
+
+    async def main(connection):
+        got = asyncio.get_running_loop().create_future()
+        asyncio.create_task(receive(connection, got))  # noqa: RUF006
+        await asyncio.sleep(0.02)
+        gc.collect()
+        remote.call(lambda connection: connection.send(b"late"))
+        return await asyncio.wait_for(got, 30)
+
+    assert connection.run(main(connection.target)) == b"late"

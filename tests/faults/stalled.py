@@ -10,8 +10,8 @@ def expose(my):
 
 def stall_every_kind_of_call(connection, peer):
     """Stops the peer, and starts calls that cannot end without it, each on a thread of its own."""
-    # An RDMA device would serve a region for its stopped owner, but not an unknown key.
-    key = bytes(16) if connection.transport == "rdma" else peer.call(expose)
+    # Only over TCP does a region need its owner. Elsewhere an unknown key does.
+    key = peer.call(expose) if connection.transport == "tcp" else bytes(16)
     peer.stop()
     large = bytes(32 * MiB)
     operations = {

@@ -8,7 +8,6 @@ import time
 import pytest
 
 import ferrule.aio
-from ferrule._progress.awaiting import share_loop
 from ferrule._runtime import forking
 from tests.faults import kit
 from tests.faults.kit import PATIENCE, connect_to
@@ -87,8 +86,6 @@ def test_no_connection_is_starved_by_one_whose_answers_come_at_once(transport, p
 
 @pytest.mark.on_rdma
 def test_tasks_in_line_for_a_tag_move_up_as_those_ahead_leave(transport, lasting_peer):
-    """Only the first of them drives the connection."""
-
     async def main(connection):
         timeouts = [0.01, None, 0.02, None, PATIENCE, None]
         tasks = [asyncio.create_task(connection.recv(timeout=each)) for each in timeouts]
@@ -114,7 +111,7 @@ def send_to_each_task(my):
 
 def test_short_receives_beside_a_stalled_send_get_what_has_arrived(transport, peer):
     async def timeouts(connection):
-        keeper = asyncio.create_task(connection.recv())  # which keeps the steward away
+        keeper = asyncio.create_task(connection.recv())  # which keeps the background thread away
         await asyncio.sleep(0.02)
         peer.call(send_to_each_task)
         peer.stop()
@@ -149,11 +146,6 @@ def test_sleeping_tasks_whose_messages_came_together_wake_together(transport, la
         kit.quickest(lambda: front.call(turns, connection.inner), CROWD / 3)
 
 
-def read_ahead(connection):
-    """Without the turn that `stats` would take."""
-    return connection._channel.counts()["bytes_buffered"]
-
-
 def test_loop_leaves_the_next_messages_for_the_task_that_it_wakes(transport):
     async def attempt(client):
         receiving = asyncio.create_task(receive_one(client))
@@ -166,43 +158,12 @@ def test_loop_leaves_the_next_messages_for_the_task_that_it_wakes(transport):
 
     async def receive_one(client):
         await client.recv()
-        return read_ahead(client)
+        return client.stats()["bytes_buffered"]
 
     front = kit.front_named("asyncio")
     client, server = kit.pair(front, transport)
     with client, server:
         kit.quickest(lambda: front.call(attempt, client.inner), 1)
-
-
-async def in_line(connection):
-    """Starts a task that yields to the loop as it begins to wait."""
-    time.sleep(0.001)  # past any share of the loop
-    receiving = asyncio.create_task(connection.irecv(tag=1).wait())
-    await asyncio.sleep(0)
-    return receiving
-
-
-@pytest.mark.parametrize("others_are_ours", [True, False])
-def test_steward_waits_for_a_task_in_line_only_behind_our_own(transport, others_are_ours):
-    async def is_read_ahead(client, server):
-        receiving = await in_line(client)
-        server.isend(b"x")
-        end = time.monotonic() + 0.01
-        while time.monotonic() < end:
-            if others_are_ours:
-                for _ in share_loop(None).__await__():  # as each of them does when it resumes
-                    pass
-            time.sleep(0.0002)
-        taken = read_ahead(client) > 0
-        server.isend(b"y", tag=1)
-        assert (await client.recv(), await receiving) == (b"x", b"y")
-        return taken
-
-    front = kit.front_named("asyncio")
-    client, server = kit.pair(front, transport)
-    with client, server:
-        outcomes = (front.call(is_read_ahead, client.inner, server.inner) for _ in range(20))
-        assert (not others_are_ours) in outcomes
 
 
 def test_threads_that_poll_long_for_each_other_recover_from_a_spell_of_computing(peer):
@@ -230,8 +191,6 @@ def test_threads_that_poll_long_for_each_other_recover_from_a_spell_of_computing
 
 
 def test_fork_gets_its_turn_in_a_flood_beside_a_thread_that_computes(peer):
-    """A fork waits a second for the service thread, which pays for each pause with a switch."""
-
     def run(my):
         def compute():
             while not done.is_set():

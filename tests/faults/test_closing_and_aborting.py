@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import time
 
 import pytest
@@ -190,7 +189,7 @@ def test_stopped_peer_gets_everything_after_the_closer_has_died(transport, peer)
     def send_and_close(my):
         for number in range(20):
             my.connection.send(payload(number, KiB))
-        my.connection.close(timeout=PATIENCE)
+        return type(error_of(my.connection.close, timeout=5 if kit.GUEST else 0.3))
 
     address = peer.call(kit.listen_in, transport)
     peer.start(kit.accept_in)
@@ -198,7 +197,7 @@ def test_stopped_peer_gets_everything_after_the_closer_has_died(transport, peer)
         reader.call(connect, address)
         peer.result()
         reader.stop()
-        peer.call(send_and_close)
+        assert peer.call(send_and_close) is TimeoutError  # since nothing confirms the close
         peer.kill()
         peer.process.wait()
         reader.resume()
@@ -212,7 +211,6 @@ def test_large_message_arrives_whole_while_its_sender_is_stopped(front, peer):
 
     def send_and_stop(my):
         message = payload(7, 48 * MiB)
-        sys.setswitchinterval(PATIENCE)  # or it might be stopped with a share of the copy in hand
         my.send = my.connection.isend(message)
         os.kill(os.getpid(), signal.SIGSTOP)
 

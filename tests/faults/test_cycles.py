@@ -125,6 +125,6 @@ def run_cycles(my, way):
 def test_descriptors_threads_mappings_and_memory_stay_flat(way, peer):
     peer.start(run_cycles, way)
     before, after = peer.result(500)
-    assert after["threads"] <= before["threads"] + 1  # the one that gathers starts on first need
+    assert after["threads"] <= before["threads"] + 1  # the one for log records comes and goes
     assert after["mappings"] <= before["mappings"] + 8
     assert after["memory"] <= before["memory"] + MiB  # 100 bytes for each cycle

@@ -141,8 +141,9 @@ def test_ctrl_c_acts_within_100_ms_in_the_middle_of_a_long_transfer(transport, p
             pressed = time.monotonic()
             os.kill(peer.pid, signal.SIGINT)
             seconds = peer.result() - pressed
+            assert type(receiving.exception(PATIENCE)) is ferrule.Withdrawn
             peer.call(lambda my: my.connection.send(b"next"))
-            assert receiving.result(PATIENCE) == b"next"
+            assert connection.recv(timeout=PATIENCE) == b"next"
         return seconds
 
     kit.quickest(attempt, 0.1)

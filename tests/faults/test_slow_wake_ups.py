@@ -1,6 +1,5 @@
 """Polls outlast `spin` where two busy sides would take turns to sleep, and hardly anywhere else."""
 
-import asyncio
 import ctypes
 import signal
 import subprocess
@@ -82,24 +81,6 @@ def test_both_poll_again_after_one_has_dozed_off(transport, slow_host, receive):
     assert counts[2] < TRIPS / 5
 
 
-def test_a_tasks_wake_up_includes_its_way_through_the_loop(transport):
-    async def spins_allowed_next(client):
-        receive = client.irecv()
-        receiving = asyncio.create_task(receive.wait())
-        await asyncio.sleep(SPIN / 2)
-        server.inner.isend(b"x")
-        while not receive._operation.finished:
-            await asyncio.sleep(0)
-        time.sleep(4 * SPIN)
-        await receiving
-        return client._channel.patience.allowance() / SPIN
-
-    front = kit.front_named("asyncio")
-    client, server = kit.pair(front, transport, spin=SPIN)
-    with client, server:
-        assert any(front.call(spins_allowed_next, client.inner) > 2.5 for _ in range(10))
-
-
 def share_of_a_core(call):
     used, start = time.thread_time(), time.monotonic()
     call()
@@ -108,11 +89,11 @@ def share_of_a_core(call):
 
 def test_message_that_trickles_in_is_waited_for_asleep():
     def trickle():
-        client.write(raw.frame(raw.OFFER, 0, 1, 40 * 1000) + raw.frame(raw.START, 1, 1))
+        client.write(raw.frame(raw.ANNOUNCE, 1, 0, 40 * 1000, 1))
         for _ in range(40):
-            client.write(raw.frame(raw.DATA, body=bytes(1000)))
+            client.write(raw.frame(raw.DATA, 1, body=bytes(1000)))
             time.sleep(0.025)
-        client.write(raw.frame(raw.COMMIT))
+        client.write(raw.frame(raw.END, 1, body=b"\1"))
 
     with (
         ferrule.listen("tcp://127.0.0.1:0", spin=0.001) as listener,

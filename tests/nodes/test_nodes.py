@@ -15,6 +15,8 @@ import pytest
 
 import ferrule
 import ferrule.aio
+from ferrule._progress.receives import start_reserved_receive
+from ferrule._progress.sends import start_reserved_send
 from ferrule._progress.waiting import finish
 from ferrule._protocol import nodes
 from tests.interop.ucx_support import WAIT, eventually
@@ -239,11 +241,11 @@ def test_a_node_that_does_not_accept_turns_new_peers_away(new_node):
 
 
 def say(connection, note):
-    finish(connection._channel.isend_reserved(bytes.fromhex(note), 0x4E), WAIT)
+    finish(start_reserved_send(connection._channel, bytes.fromhex(note), 0x4E), WAIT)
 
 
 def hear(connection):
-    return finish(connection._channel.irecv_reserved(0x4E), WAIT).hex()
+    return finish(start_reserved_receive(connection._channel, 0x4E), WAIT).hex()
 
 
 @pytest.mark.parametrize("who_knows", ["the dialer", "the chooser"])

@@ -73,8 +73,13 @@ def layer(parts):
 def test_each_layer_imports_only_those_below_it():
     pairs = list(imports())
     assert (("_api", "blocking"), ("_connect", "opening")) in pairs
-    assert (("_progress", "channel"), ("_protocol", "verbs", "Verbs")) in pairs
+    assert (("_progress", "channel"), ("_protocol", "session", "Session")) in pairs
     assert not [pair for pair in pairs if layer(pair[0]) < layer(pair[1])]
+
+
+def test_progress_knows_no_transport():
+    used = {b[1] for a, b in imports() if a[0] == "_progress" and b[0] == "_transports"}
+    assert used == {"opening"}
 
 
 def test_transports_never_import_each_other():

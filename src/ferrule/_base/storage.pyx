@@ -14,6 +14,8 @@ from cpython.object cimport PyObject
 from libc.stdlib cimport malloc
 from posix.mman cimport MADV_HUGEPAGE, madvise
 
+import os
+
 
 cdef extern from "Python.h":
     """
@@ -100,3 +102,6 @@ def free_spares():
 def forget_buffers():
     """For when nobody will call `free_spares` again."""
     del remembered[:]
+
+
+os.register_at_fork(after_in_child=forget_buffers)

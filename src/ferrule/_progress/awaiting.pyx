@@ -48,6 +48,7 @@ async def wait_for(Waiting waiting):
         if outcome == FINISHED:
             return
         if outcome == OUT_OF_TIME and waiting.wait.moved and now < deadline:
+            waiting.wait.resumed = True
             await next_slice()
             continue
         parked = ParkedTask.__new__(ParkedTask)

@@ -36,6 +36,7 @@ cdef class Channel:
     # Under the mutex.
     cdef Owner owner
     cdef void* caller  # the thread that is the CALLER
+    cdef void* latest_wait  # of the tasks of one thread, only this one polls on
     cdef Watcher* watcher  # of any other owner
     cdef int events  # that a THREAD waits for
     cdef Watcher* poller  # in whose epoll set it is

@@ -27,9 +27,7 @@ from ferrule._progress.ownership cimport (
 )
 from ferrule._protocol cimport stream as causes
 from ferrule._protocol.frames cimport MAX_REASON
-from ferrule._protocol.link cimport (
-    CANCELLED, ENDED, NOT_OPEN, OUT_OF_MEMORY, PENDING, SUCCEEDED,
-)
+from ferrule._protocol.link cimport CANCELLED, ENDED, NOT_OPEN, OUT_OF_MEMORY, PENDING
 from ferrule._protocol.session cimport OPEN, OVER, Close
 from ferrule._runtime.calls cimport on_service_thread
 
@@ -304,6 +302,7 @@ cdef class Channel:
         cdef bytes text = None if failure is None else encode_reason(failure)
         cdef char* farewell = NULL if text is None else <char*>text
         self.check_owner()
+        closing.knows_failure = load_acquire(&self.failure_raised)
         closing.track(self, &closing.close.ticket)
         self.enter(&gil)
         self.session.close(&closing.close, farewell)
@@ -433,15 +432,15 @@ cdef class ChannelOperation(Operation):
 @cython.no_gc
 cdef class Closing(ChannelOperation):
     cdef Close close
+    cdef bint knows_failure  # an earlier call has raised it
 
     cdef void stop(self) noexcept nogil:
         self.channel.session.stop_close(&self.close)
 
     cpdef result(self):
         self.channel.reap()
-        if self.ticket.status != SUCCEEDED:
-            if self.ticket.status != ENDED or not load_acquire(&self.channel.failure_raised):
-                self.check_status()
+        if self.ticket.status != ENDED or not self.knows_failure:
+            self.check_status()
 
     def describe(self):
         return (

@@ -9,6 +9,7 @@ from ferrule._progress.watchers cimport Watcher
 @cython.final
 cdef class LoopWatcher:
     cdef Watcher* watcher
+    cdef set parked  # asyncio itself holds a sleeping task only weakly
     cdef bint backed_up  # the background thread knows of it
 
     cdef int serve(self, void* address, bint woken) except -1

@@ -73,7 +73,7 @@ cdef class LoopWatcher:
         self.watcher = new_watcher(True)
         if self.watcher == NULL:
             PyErr_SetFromErrno(OSError)
-        self.watcher.waker.state = ASLEEP
+        self.watcher.waker.state, self.parked = ASLEEP, set()
 
     def __dealloc__(self):
         release(self.watcher)
@@ -214,6 +214,7 @@ cdef class ParkedTask:
         self.subscriptions = <Subscription*>malloc(wait.count * sizeof(Subscription))
         if self.subscriptions == NULL:
             raise MemoryError
+        self.loop.parked.add(self)
         self.waiting = waiting
         if wait.channel_count and not self.loop.backed_up:
             self.loop.backed_up = True
@@ -237,6 +238,8 @@ cdef class ParkedTask:
             resume_on_all(wait)
             # Only now, since the way through the loop is most of what a task's wake-up costs.
             note_woken(&this_thread().policy, wait.spin, monotonic())
+        if self.loop is not None and self.loop.parked is not None:
+            self.loop.parked.discard(self)
         free(self.subscriptions)
         self.waiting, self.subscriptions = None, NULL
         if self.timer is not None:

@@ -34,6 +34,7 @@ cdef struct Wait:
     double spin
     bint is_task
     bint only_looks  # and so takes no channel over
+    bint resumed  # for another time slice
     bint moved
     Thread* thread
     Gil gil

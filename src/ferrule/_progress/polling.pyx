@@ -138,9 +138,13 @@ cdef int look_at(Channel channel, Wait* wait, bint is_first) noexcept nogil:
         channel.enter(&wait.gil)
         if not wait.only_looks:
             attend(channel, wait.thread, wait.is_task)
+        if not wait.resumed:
+            channel.latest_wait = wait
     elif not channel.try_enter(&wait.gil):
         return OWNED
-    if channel.owner == CALLER and channel.caller == wait.thread:
+    if wait.is_task and channel.latest_wait != wait:
+        pass
+    elif channel.owner == CALLER and channel.caller == wait.thread:
         found, channel.attended = OWNED, channel.attended or wait.count <= FEW
     elif channel.owner == LOOP and wait.is_task:
         found = OWNED
@@ -200,15 +204,15 @@ cdef Outcome poll(Wait* wait) noexcept nogil:
             return NEEDS_PYTHON
         now = monotonic()
         started = started or now
-        wait.moved |= found & MOVED
+        wait.moved |= found & MOVED != 0
+        if not found & OWNED and not wait.only_looks:
+            return IDLE
         if now >= wait.deadline:
             return OUT_OF_TIME
         if now - started > MAX_GIL_TIME:
             drop_gil(&wait.gil)
             if now - started > SIGNAL_INTERVAL:
                 return NEEDS_PYTHON
-        if not found & OWNED:
-            return IDLE
         if found & MOVED:
             idle_since = 0
             continue
@@ -255,8 +259,8 @@ cdef bint await_input(Channel channel, double deadline, bint is_task) noexcept:
     """Polls for a receive that has no operation yet, and may need none."""
     cdef void* only = <void*>channel
     cdef Wait wait = Wait(
-        NULL, 0, &only, 1, NULL, deadline, channel.spin, is_task, False, False, this_thread(),
-        Gil(NULL, False),
+        NULL, 0, &only, 1, NULL, deadline, channel.spin, is_task, False, False, False,
+        this_thread(), Gil(NULL, False),
     )
     cdef Outcome outcome = poll(&wait)
     regain_gil(&wait)

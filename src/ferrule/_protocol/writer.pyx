@@ -6,7 +6,7 @@ byte, the transfer can be withdrawn.
 
 cimport cython
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy
+from libc.string cimport memcpy, strcpy
 from posix.uio cimport iovec
 
 from ferrule._base.lists cimport append, first, init_list, unlink
@@ -21,6 +21,10 @@ cdef enum:
     MAX_CHUNK = 1 << 20  # other frames wait behind one, and a withdrawal copies what is left of it
     MAX_COPIED_CHUNK = 128 << 10
     MIN_DIRECT_CHUNK = 2048
+
+cdef const char* PEER_CANNOT_READ = (
+    "the peer could not copy from this process, so large messages take two copies"
+)
 
 
 @cython.final
@@ -95,6 +99,8 @@ cdef class Writer:
             return
         self.link.memory.deregister(&transfer.registration)
         self.offered -= 1
+        if never and not self.link.stream.slow_path[0]:
+            strcpy(self.link.stream.slow_path, PEER_CANNOT_READ)
         self.reads_refused |= never
         transfer.offset = offset
         if offset == transfer.limit:

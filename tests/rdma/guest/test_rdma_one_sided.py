@@ -67,8 +67,7 @@ def test_get_and_put_work_while_the_target_is_stopped(remote, target):
     assert remote.call(lambda memory: memory) == data
 
 
-def test_get_ends_while_a_large_message_is_being_fetched(remote, target):
-    """Messages wait behind the fetch, and must neither wake the caller for ever nor be missed."""
+def test_get_ends_while_a_large_message_is_arriving(remote, target):
     connection, key = target
     size, into = SIZE, bytearray(SIZE)
     remote.start(lambda connection: [connection.send(data) for data in (payload(size), b"next")])

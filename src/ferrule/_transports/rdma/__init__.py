@@ -103,7 +103,7 @@ def _obstacle(*, software: bool) -> str | None:
     if not names:
         reason = (
             "this machine has no RDMA device; without an adapter, make a software one with "
-            "`sudo rdma stream add rxe0 type rxe netdev eth0`"
+            "`sudo rdma link add rxe0 type rxe netdev eth0`"
         )
         missing = _missing_libraries() if software else None
         return f"{reason}. Also, {missing}" if missing else reason

@@ -5,14 +5,12 @@ import contextlib
 import gc
 import json
 import os
-import re
 import resource
 import signal
 import struct
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -37,10 +35,6 @@ from tests.rdma.guest.support import (
     shell,
     spare_device,
 )
-
-
-def locked_kib():
-    return int(re.search(r"VmPin:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def transfer(sender, receiver, size):
@@ -72,29 +66,15 @@ def test_sizes_around_every_boundary_arrive_whole(address, options):
         assert (client.transport, server.stats()["slow_path"]) == ("rdma", None)
 
 
-@pytest.mark.parametrize("limits", [(1 << 20, 3 << 20), (3 << 20, 1 << 20)])
-def test_loans_that_fit_no_window_of_the_receiver_arrive_whole_and_leave_none_registered(limits):
-    """Each side registers an eighth of the limit that it had when its link was made."""
+def test_messages_of_any_size_register_no_memory():
     parts = [os.urandom(size) for size in (100_000, 9, 70_000, 0, 500_000, 65_535, 131_072)]
-    whole = b"".join(parts)
-    with ferrule.listen(f"rdma://{A}:0") as listener, ThreadPoolExecutor() as pool:
-        with locked_memory_limit(limits[0]):
-            dial = pool.submit(ferrule.connect, listener.address, source=B)
-            request = listener.next_request(timeout=PATIENCE)
-        with locked_memory_limit(limits[1]):
-            server = request.accept()
-        with server, dial.result() as client:
-            before, into = kernel_resources(), bytearray(len(whole) + 100_000)
-            for receive, expected in [
-                (server.recv, whole),
-                (server.recv_parts, parts),
-                (lambda timeout: into[: server.recv_into(into, timeout=timeout)], whole),
-            ]:
-                receiving = pool.submit(receive, timeout=PATIENCE)
-                client.send_parts(parts, timeout=PATIENCE)
-                assert receiving.result() == expected
-                assert kernel_resources() == before
-            assert server.stats()["slow_path"] is client.stats()["slow_path"] is None
+    with pair() as (client, server), locked_memory_limit(8192):
+        before = kernel_resources()
+        transfer(client, server, 500_000)
+        client.send_parts(parts, timeout=PATIENCE)
+        assert server.recv_parts(timeout=PATIENCE) == parts
+        assert kernel_resources() == before
+        assert server.stats()["slow_path"] is client.stats()["slow_path"] is None
 
 
 def get_whole(owner, reader, size):
@@ -181,17 +161,17 @@ def slot(payload=b"", credits=0, length=None):
     return struct.pack("<HH", credits, len(payload) if length is None else length) + payload
 
 
-GREETING = slot(struct.pack("<IIQI", 16, 4096, 0, 0))
+HELLO = slot(struct.pack("<IIQI", 16, 4096, 0, 0))
 
 
 @pytest.mark.parametrize(
     ("slots", "complaint"),
     [
-        ([slot(b"short")], "greeting"),
-        ([slot(struct.pack("<IIQI", 16, 3, 0, 0))], "greeting"),
-        ([GREETING, b"\0"], "sent 1 bytes"),
-        ([GREETING, slot(b"abc", length=4000)], "claims 4004"),
-        ([GREETING, slot(credits=17)], "never owed"),
+        ([slot(b"short")], "hello"),
+        ([slot(struct.pack("<IIQI", 16, 3, 0, 0))], "hello"),
+        ([HELLO, b"\0"], "header claims"),
+        ([HELLO, slot(b"abc", length=4000)], "header claims"),
+        ([HELLO, slot(credits=17)], "never owed"),
     ],
 )
 def test_bad_slot_ends_that_connection_alone(slots, complaint):
@@ -201,7 +181,7 @@ def test_bad_slot_ends_that_connection_alone(slots, complaint):
         with verbs.connect(listener.address, private_data=FerruleHeader(9, 9).pack(b"")) as faulty:
             for contents in slots:
                 faulty.send(contents)
-                if contents is GREETING:
+                if contents is HELLO:
                     faulty.recv(timeout=PATIENCE)
             with pytest.raises(ferrule.ProtocolError, match=complaint):
                 victim.result()
@@ -215,7 +195,7 @@ def test_device_guards_a_region_against_a_peer_that_checks_nothing(case):
         accepting = pool.submit(listener.accept, timeout=PATIENCE)
         raw = verbs.connect(listener.address, private_data=FerruleHeader(9, 9).pack(b""))
         stack.callback(raw.abort)
-        raw.send(GREETING)
+        raw.send(HELLO)
         raw.recv(timeout=PATIENCE)
         stack.callback(accepting.result().abort)
         return raw, accepting.result()
@@ -225,7 +205,7 @@ def test_device_guards_a_region_against_a_peer_that_checks_nothing(case):
         listener = stack.enter_context(ferrule.listen(f"rdma://{A}:0"))
         raw, target = connect_raw()
         target.expose(memoryview(memory)[:6], writable=case != "read-only")
-        address, key, _ = struct.unpack("<3Q", raw.recv(timeout=PATIENCE)[-24:])
+        key, _, address, _ = struct.unpack("<4Q", raw.recv(timeout=PATIENCE)[-32:])
         if case == "another connection":
             raw, _ = connect_raw()
         with contextlib.nullcontext() if case == "allowed" else pytest.raises(ferrule.Error):
@@ -234,18 +214,18 @@ def test_device_guards_a_region_against_a_peer_that_checks_nothing(case):
     assert memory == (b"xxxxxx|private" if case == "allowed" else b"shared|private")
 
 
-def test_late_greeting_is_waited_for_and_a_missing_one_is_not():
+def test_late_hello_is_waited_for_and_a_missing_one_is_not():
     header = FerruleHeader(9, 9).pack(b"")
     with ThreadPoolExecutor() as pool, verbs.listen((A, 0)) as listener:
         dial = pool.submit(ferrule.connect, f"rdma://{listener.address}")
         with listener.next_request(timeout=PATIENCE).accept(header) as slow:
             slow.recv(timeout=PATIENCE)
             time.sleep(0.6)
-            slow.send(GREETING)
+            slow.send(HELLO)
             dial.result().abort()
         dial = pool.submit(ferrule.connect, f"rdma://{listener.address}", handshake_timeout=0.1)
         silent = listener.next_request(timeout=PATIENCE).accept(header)
-        with silent, pytest.raises(ferrule.PeerLost, match="did not greet"):
+        with silent, pytest.raises(ferrule.PeerLost, match="sent no hello"):
             dial.result()
 
 
@@ -258,10 +238,10 @@ def test_low_locked_memory_limit_gives_the_limit_the_need_and_the_remedy():
         ferrule.connect(listener.address)
 
 
-def test_large_message_is_streamed_when_it_cannot_be_registered():
+def test_region_is_served_through_the_stream_when_it_cannot_be_registered():
     with pair() as (client, server):
         with locked_memory_limit(8192):
-            transfer(client, server, 500_000)
+            get_whole(client, server, 500_000)
         assert "locked-memory limit" in client.stats()["slow_path"]
 
 
@@ -284,35 +264,6 @@ def test_two_hundred_ends_and_a_large_message_fit_in_the_usual_limit():
 
     with locked_memory_limit(8 << 20):
         asyncio.run(exchange())
-
-
-def test_senders_that_stop_after_a_start_hold_one_window_in_all_and_not_for_long():
-    def connect_by_hand():
-        accepting = pool.submit(listener.accept, timeout=PATIENCE)
-        caller = verbs.connect(listener.address, private_data=FerruleHeader(9, 9).pack(b""))
-        stack.callback(caller.abort)
-        probed = stack.enter_context(caller.register(bytearray(1)))
-        caller.send(slot(struct.pack("<IIQI", 16, 4096, probed.address, probed.key)))
-        stack.callback(accepting.result().abort)
-        return caller, accepting.result()
-
-    offer_and_start = struct.pack("<2I3Q2I2Q", 2, 16, 0, 1, 4 << 20, 4, 8, 1, 1)
-    with (
-        locked_memory_limit(8 << 20),
-        ferrule.listen(f"rdma://{A}:0") as listener,
-        ThreadPoolExecutor() as pool,
-        contextlib.ExitStack() as stack,
-    ):
-        pairs = [connect_by_hand() for _ in range(4)]
-        idle, held = locked_kib(), []
-        for caller, server in pairs:
-            caller.send(slot(offer_and_start))
-            eventually(lambda: server.stats()["bytes_buffered"])  # noqa: B023
-            server.probe()  # which waits for the end of that turn
-            held.append(locked_kib() - idle)
-        assert max(held) // 1024 == 1
-        eventually(lambda: locked_kib() - idle < 1024)
-        assert not any(server.closed for _, server in pairs)
 
 
 ECHO = """

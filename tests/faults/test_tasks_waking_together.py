@@ -1,4 +1,4 @@
-"""A loop whose tasks wake together keeps watching their links, since they are likely to be back."""
+"""Tasks that wake together, and then come back to their connections or do not."""
 
 import asyncio
 import contextlib

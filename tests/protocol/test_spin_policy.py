@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ferrule._progress.patience import Patience
+from ferrule._progress.policy import Policy
 
 SPIN = 50
 SECOND = 1e6
@@ -12,21 +12,21 @@ SECOND = 1e6
 
 class Side:
     def __init__(self, wake_up, spin=SPIN):
-        self.patience, self.wake_up = Patience(spin / SECOND), wake_up
+        self.policy, self.wake_up = Policy(spin / SECOND), wake_up
         self.polled = self.waited = self.sleeps = 0
 
     def wait(self, gap):
         """For a message that comes so much later. Returns how long after that it resumes."""
-        allowance = self.patience.allowance() * SECOND
+        allowance = self.policy.spin_time() * SECOND
         self.polled += min(gap, allowance)
         self.waited += gap
         if gap <= allowance:
-            self.patience.note_hit(gap / SECOND)
+            self.policy.note_hit(gap / SECOND)
             return 0
         delay = self.wake_up()
         self.sleeps += 1
-        self.patience.note_giving_up(1, 1 + (allowance + 0.1) / SECOND)
-        self.patience.note_woken(1 + (gap + delay) / SECOND)
+        self.policy.note_giving_up(1, 1 + (allowance + 0.1) / SECOND)
+        self.policy.note_woken(1 + (gap + delay) / SECOND)
         return delay
 
     def share_polled(self, gaps):
@@ -82,8 +82,36 @@ def test_a_poll_is_stretched_only_so_far(spin, most):
     for multiple in range(100):
         side = Side(lambda: 300, spin)
         side.wait(multiple * spin)
-        assert spin / SECOND <= side.patience.allowance() <= most / SECOND
+        assert spin / SECOND <= side.policy.spin_time() <= most / SECOND
 
 
 def test_spin_of_zero_never_polls():
     assert Side(lambda: 300, spin=0).share_polled([10, 300, 600] * 300) == 0
+
+
+def yields(policy, polls, cost, start=1.0):
+    """The times at which one wait yields, if it looks every 0.1 and a yield takes `cost`."""
+    now, last, times = start, 0.0, []
+    for _ in range(polls):
+        now += 0.1 / SECOND
+        if policy.should_yield(start, last, now):
+            times.append((now - start) * SECOND)
+            policy.note_yield(now, last := now + cost / SECOND)
+            now = last
+    return times
+
+
+def test_core_is_yielded_at_every_look_to_a_peer_that_shares_it():
+    assert len(yields(Policy(SPIN / SECOND), 100, cost=3)) == 100
+
+
+def test_core_that_nobody_wants_is_seldom_yielded():
+    assert 5 < len(yields(Policy(SPIN / SECOND), 500, cost=0.2)) < 15
+
+
+def test_crowded_core_is_kept_for_a_while_and_then_offered_again():
+    policy = Policy(SPIN / SECOND)
+    assert len(yields(policy, 2, cost=3000)) == 2
+    assert yields(policy, 2000, cost=3000, start=1.007) == []
+    assert 250 <= yields(policy, 3000, cost=3000, start=1.007)[0] < 251
+    assert yields(policy, 1, cost=3000, start=10.0) != []
