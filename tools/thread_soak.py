@@ -116,10 +116,10 @@ def churn(transport, deadline):
 
 
 def open_pair(transport, connect, **options):
-    with ferrule.listen(f"{transport}://127.0.0.1:0", **options) as listener:
-        with ThreadPoolExecutor(1) as pool:
-            accepting = pool.submit(listener.accept, timeout=PATIENCE)
-            return connect(listener.address, **options), accepting.result()
+    address = f"{transport}://127.0.0.1:0"
+    with ferrule.listen(address, **options) as listener, ThreadPoolExecutor(1) as pool:
+        accepting = pool.submit(listener.accept, timeout=PATIENCE)
+        return connect(listener.address, **options), accepting.result()
 
 
 def connect_for_tasks(address, **options):
