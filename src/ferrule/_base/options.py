@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
+from ferrule._base import tensors
 from ferrule._base.address import Address
 from ferrule._base.errors import MessageTooLarge
 
@@ -98,7 +99,8 @@ def _transports_from_environment() -> tuple[str, ...]:
 
 
 def check_private_data(data: Buffer, limit: int) -> bytes:
-    view = memoryview(data)
+    source: Buffer = tensors.view_of(data, writable=False)
+    view = memoryview(source)
     if view.nbytes > limit:
         raise MessageTooLarge(
             f"private data has {view.nbytes} bytes but at most {limit} fit; "
