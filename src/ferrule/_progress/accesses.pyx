@@ -21,6 +21,7 @@ from ferrule._protocol.session cimport OPEN
 import logging
 import os
 
+from ferrule._base import tensors
 from ferrule._base.errors import AccessDenied, Closed
 from ferrule._base.integers import integers, is_one_integer
 from ferrule._base.options import check_count
@@ -36,6 +37,7 @@ cdef class Accessing(ChannelOperation):
     cdef Segments local
     cdef Send notice
     cdef Buffers buffers, notice_buffers
+    cdef list written  # tensors, until the caller learns that it has ended
     cdef bint is_batch, dropped, seen
 
     def __dealloc__(self):
@@ -98,6 +100,7 @@ cdef class Accessing(ChannelOperation):
     cdef Accessing start(self, Channel channel):
         cdef Gil gil = Gil(NULL, False)
         cdef bint started
+        self.written = self.buffers.tensors
         self.track(channel, &self.access.ticket)
         channel.enter(&gil)
         if started := channel.session.state == OPEN:
@@ -140,8 +143,26 @@ cdef class Accessing(ChannelOperation):
             reason = "the key is wrong, closed, or from another connection"
         return AccessDenied(f"{self.channel.peer} denied the access: {reason}")
 
+    cdef int note_written(self) except -1:
+        """Again, since autograd may have saved a tensor while it was being filled."""
+        written, self.written = self.written, None
+        for tensor in written or ():
+            tensors.note_written(tensor)
+        return 0
+
+    def done(self):
+        if ended := ChannelOperation.done(self):
+            self.note_written()
+        return ended
+
+    def cancel(self):
+        stopped = ChannelOperation.cancel(self)
+        self.note_written()
+        return stopped
+
     cpdef result(self):
         self.seen = True
+        self.note_written()
         ChannelOperation.result(self)
         if self.ticket.status == DENIED:
             raise self.denial()
@@ -225,11 +246,14 @@ cdef class Exposure(ChannelOperation):
 
     def revoke(self):
         cdef Gil gil = Gil(NULL, False)
+        written = self.buffers.tensors
         self.channel.enter(&gil)
         self.channel.session.regions.revoke(&self.region)
         self.channel.leave()
         take_gil(&gil)
         self.channel.reap()
+        for tensor in written or ():
+            tensors.note_written(tensor)
 
 
 def expose(Channel channel, buffers, bint writable):
