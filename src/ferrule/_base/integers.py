@@ -2,6 +2,7 @@
 
 import array
 import itertools
+from collections.abc import Set
 from typing import Any
 
 from ferrule._base import tensors
@@ -15,16 +16,18 @@ def is_one_integer(value: Any) -> bool:
 def integers(name: str, values: Any, most: int) -> Any:
     if tensors.is_array(values):
         return _from_array(name, values, most)
-    if isinstance(values, str | bytes | bytearray) or not hasattr(values, "__iter__"):
+    if isinstance(values, str | bytes | bytearray | Set) or not hasattr(values, "__iter__"):
         raise TypeError(
             f"{name} must be a list, an array or a tensor of integers, not {type(values).__name__}"
         )
+    if isinstance(values, list | tuple) and values and type(values[0]) is bool:
+        raise TypeError(f"{name} must hold integers, not bool")
     try:
         result = array.array("q", itertools.islice(values, most + 1))
     except TypeError as error:
         raise TypeError(f"{name} must hold integers: {error}") from None
     except OverflowError:
-        raise ValueError(f"{name} must hold integers from 0 to 2**63 - 1") from None
+        raise _out_of_range(name) from None
     _check_length(name, len(result), most)
     return result
 
@@ -36,7 +39,13 @@ def _from_array(name: str, values: Any, most: int) -> Any:
     if items.ndim != 1:
         raise ValueError(f"{name} must have one dimension, not {items.ndim}; use ravel()")
     _check_length(name, len(items), most)
+    if items.dtype.kind == "u" and items.itemsize == 8 and int(items.max(initial=0)) >> 63:
+        raise _out_of_range(name)
     return items.astype("int64", order="C")
+
+
+def _out_of_range(name: str) -> ValueError:
+    return ValueError(f"{name} must hold integers from 0 to 2**63 - 1")
 
 
 def _check_length(name: str, length: int, most: int) -> None:
