@@ -10,6 +10,7 @@ from ferrule._api.blocking import (
     listen,
     wait,
 )
+from ferrule._api.memory import Memory, register
 from ferrule._api.node import Node
 from ferrule._api.shared import ANY
 from ferrule._base.address import Address
@@ -38,6 +39,7 @@ __all__ = [
     "Connection",
     "Error",
     "Listener",
+    "Memory",
     "MessageTooLarge",
     "Node",
     "Operation",
@@ -50,5 +52,6 @@ __all__ = [
     "Withdrawn",
     "connect",
     "listen",
+    "register",
     "wait",
 ]

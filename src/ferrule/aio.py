@@ -11,6 +11,7 @@ from ferrule._api.asynchronous import (
     listen,
     wait,
 )
+from ferrule._api.memory import Memory, register
 from ferrule._api.shared import ANY
 from ferrule._base.address import Address
 from ferrule._base.errors import (
@@ -37,6 +38,7 @@ __all__ = [
     "Connection",
     "Error",
     "Listener",
+    "Memory",
     "MessageTooLarge",
     "Node",
     "Operation",
@@ -49,5 +51,6 @@ __all__ = [
     "Withdrawn",
     "connect",
     "listen",
+    "register",
     "wait",
 ]

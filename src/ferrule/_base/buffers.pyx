@@ -2,7 +2,8 @@
 
 cimport cython
 from cpython.buffer cimport (
-    PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_GetBuffer,
+    PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_CheckBuffer,
+    PyObject_GetBuffer,
 )
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.number cimport PyIndex_Check
@@ -17,6 +18,7 @@ from ferrule._base.segments cimport Dimension, add_segment, add_strided, clear_s
 
 import mmap
 import sys
+from collections.abc import Iterable, Mapping, Set
 
 from ferrule._base import tensors
 
@@ -53,6 +55,13 @@ cdef bint is_plain(value) except -1:
     if ndarray is None:
         ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
     return type(value) is ndarray and value.dtype.names is None
+
+
+cdef bint are_several(values) except -1:
+    """Such as `caches.values()` or `model.parameters()`. A set has no order to count bytes in."""
+    if PyObject_CheckBuffer(values) or isinstance(values, (str, Mapping, Set)):
+        return False
+    return isinstance(values, Iterable) and not tensors.is_array(values)
 
 
 cdef bint holds_objects(const char* format) noexcept:
@@ -161,8 +170,8 @@ cdef class Buffers:
         return 0
 
     cdef int add_all(self, values, int needs) except -1:
-        """One buffer, or a list of them."""
-        if not isinstance(values, (list, tuple)):
+        """One buffer, or several in order."""
+        if not isinstance(values, (list, tuple)) and not are_several(values):
             return self.add(values, needs)
         for value in values:
             self.add(value, needs)
@@ -211,3 +220,14 @@ cdef class Buffers:
                 PyBuffer_Release(&held[index].view)
             free(held)
             self.tensors = None
+
+
+def hold_all(values):
+    """Keeps contiguous buffers in place for as long as the result lives."""
+    cdef Buffers buffers = Buffers.__new__(Buffers)
+    try:
+        buffers.add_all(values, CONTIGUOUS)
+    except BaseException:
+        buffers.release()
+        raise
+    return buffers

@@ -1,0 +1,3 @@
+from ferrule._base.options import Buffer
+
+def hold_all(values: Buffer) -> object: ...
