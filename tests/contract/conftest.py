@@ -4,12 +4,13 @@ On the host the transports are tcp and shm. In the RDMA guest, which is slow, th
 with blocking calls, and RDMA after a handshake over TCP with asyncio.
 """
 
+import importlib
 import os
 from typing import NamedTuple
 
 import pytest
 
-from tests.contract.fronts import open_front
+from tests.contract.fronts import open_front, outcome
 from tests.contract.remote import PATIENCE, Remote
 
 GUEST = os.environ.get("RDMA_VM_A")
@@ -135,6 +136,26 @@ def connect(serve, dial, remote):
 @pytest.fixture
 def connection(connect):
     return connect()
+
+
+@pytest.fixture
+def mirror(connection, remote):
+    """A connection whose peer returns each message."""
+
+    @remote.start
+    def reflect(connection):
+        while type(parts := outcome(connection.recv_parts)) is list:
+            connection.send_parts(parts)
+
+    yield connection
+    connection.abort()
+    remote.result()
+
+
+@pytest.fixture(params=["array"] if GUEST else ["array", "tensor"])
+def make(request):
+    """Makes a NumPy array or a PyTorch tensor from a shape, a dtype's name and a seed."""
+    return getattr(importlib.import_module("tests.contract.values"), request.param)
 
 
 @pytest.fixture

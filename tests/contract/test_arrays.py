@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import ferrule
-from tests.contract.fronts import outcome
 
 SCALARS = [
     *("?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "g", "c8", "c16", "G"),
@@ -52,20 +51,6 @@ def assert_same(got, array):
     assert bits(got) == bits(array)
     assert got.flags.writeable
     assert got.flags.aligned
-
-
-@pytest.fixture
-def mirror(connection, remote):
-    """A connection whose peer returns each message."""
-
-    @remote.start
-    def reflect(connection):
-        while type(parts := outcome(connection.recv_parts)) is list:
-            connection.send_parts(parts)
-
-    yield connection
-    connection.abort()
-    remote.result()
 
 
 def returned(mirror, array):
