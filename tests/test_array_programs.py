@@ -6,14 +6,23 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+PUBLISHED = "".join(
+    f"version {version}: {readers} of 2 readers have the trainer's loss\n"
+    for version, readers in enumerate([2, 1, 2, 2], 1)
+)
+DECODED = "".join(
+    f"request {request}: {blocks} blocks, the same as a local prefill\n"
+    for request, blocks in enumerate([104, 24, 160, 8, 80, 208])
+)
 
 
 @pytest.mark.parametrize(
     ("example", "output"),
     [
-        ("parameter_server.py", "learned [2.0, -3.0, 0.5]\n"),
-        ("cache_blocks.py", "pulled blocks full of [3, 41, 7, 63]\n"),
+        ("publish_weights.py", PUBLISHED),
+        ("prefill_decode.py", DECODED),
     ],
+    ids=["weights", "blocks"],
 )
 def test_example_prints_its_result(example, output):
     command = [sys.executable, ROOT / "examples" / example]
@@ -21,8 +30,9 @@ def test_example_prints_its_result(example, output):
     assert (run.returncode, run.stdout, run.stderr) == (0, output, "")
 
 
-def test_page_on_arrays_runs_from_top_to_bottom():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/arrays.md").read_text(), re.DOTALL)
+@pytest.mark.parametrize("page", ["arrays.md", "blocks.md"])
+def test_page_runs_from_top_to_bottom(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert blocks
     subprocess.run([sys.executable, "-c", "\n".join(blocks)], check=True, timeout=100)
 
