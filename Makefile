@@ -5,7 +5,7 @@ COMPILED := $(shell find src -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 # The name changes when rdma-core's headers are installed, so that the next build takes them in.
 BUILT := $(VENV)/built$(if $(wildcard /usr/include/rdma/rdma_cma.h),,-without-rdma)
 
-.PHONY: build demo test lint fuzz sanitize soak bench clean
+.PHONY: build demo test lint fuzz sanitize soak bench bench-blocks clean
 .SILENT: $(BIN)/python $(VENV)/installed $(BUILT)
 
 build: $(BUILT)
@@ -37,6 +37,9 @@ soak: build
 bench: build $(VENV)/extra-bench
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
+bench-blocks: build $(VENV)/extra-bench $(VENV)/block-peers
+	$(BIN)/python -m benchmarks.blocks $(ARGS)
+
 clean:
 	rm -rf $(VENV) build dist src/*.egg-info
 	find src tests -name '*.so' -delete
@@ -54,6 +57,11 @@ $(VENV)/installed: pyproject.toml | $(BIN)/python
 
 $(BUILT): $(VENV)/installed setup.py $(COMPILED)
 	$(BIN)/python setup.py -q build_ext --inplace
+	touch $@
+
+# Their dependencies are for GPUs, and take gigabytes.
+$(VENV)/block-peers: | $(VENV)/installed
+	$(BIN)/pip install -q --no-deps nixl-cu12 mooncake-transfer-engine-non-cuda
 	touch $@
 
 $(VENV)/extra-%: pyproject.toml | $(VENV)/installed

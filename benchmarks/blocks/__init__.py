@@ -1,0 +1,1 @@
+"""Scattered blocks between two processes: ferrule, NIXL, Mooncake and three ceilings."""
