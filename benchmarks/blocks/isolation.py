@@ -11,11 +11,11 @@ SIOCGIFFLAGS, IFF_UP = 0x8913, 1
 
 def has_only_loopback():
     with socket.socket() as sock:
-        return ["lo"] == [
+        return [
             name
             for _, name in socket.if_nameindex()
             if fcntl.ioctl(sock, SIOCGIFFLAGS, name.encode().ljust(40, b"\0"))[16] & IFF_UP
-        ]
+        ] == ["lo"]
 
 
 def isolate():
