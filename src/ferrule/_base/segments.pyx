@@ -1,7 +1,13 @@
 """Pieces of memory, read or written as one run of bytes. Nothing here owns the memory."""
 
+from libc.errno cimport EFAULT, errno
 from libc.stdlib cimport free, realloc
 from libc.string cimport memcpy
+from posix.mman cimport madvise
+from posix.unistd cimport _SC_PAGESIZE, sysconf
+
+cdef enum:
+    MADV_POPULATE_READ = 22  # since Linux 5.14
 
 
 cdef bint add_segment(Segments* segments, char* start, uint64_t size) noexcept nogil:
@@ -112,6 +118,20 @@ cdef int gather(Segments* segments, uint64_t offset, uint64_t* size, iovec* piec
         offset, left, index, count = offset + step, left - step, index + 1, count + 1
     size[0] -= left
     return count
+
+
+cdef bint is_mapped(Segments* segments, uint64_t offset, uint64_t size) noexcept nogil:
+    """False if a piece ends past the end of a file that it maps. It stops at strided memory."""
+    cdef size_t page = sysconf(_SC_PAGESIZE), last
+    cdef uint64_t step = size
+    cdef iovec piece
+    while gather(segments, offset, &step, &piece, 1):
+        last = <size_t>piece.iov_base + step - 1
+        if madvise(<void*>(last - last % page), 1, MADV_POPULATE_READ) and errno == EFAULT:
+            return False
+        offset, size = offset + step, size - step
+        step = size
+    return True
 
 
 cdef void copy_out(Segments* segments, uint64_t offset, char* into, uint64_t size) noexcept nogil:

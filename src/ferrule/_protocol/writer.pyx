@@ -11,11 +11,12 @@ from posix.uio cimport iovec
 
 from ferrule._base.lists cimport append, first, init_list, unlink
 from ferrule._base.segments cimport (
-    MAX_PIECES, add_segment, clear_segments, copy_out, gather, unstrided_size,
+    MAX_PIECES, add_segment, clear_segments, copy_out, gather, is_mapped, unstrided_size,
 )
 from ferrule._base.threads cimport drop_gil
 from ferrule._protocol cimport frames
 from ferrule._protocol.frames cimport COMMIT, HEADER_SIZE, VOID, Header, reply_to
+from ferrule._protocol.stream cimport FAILED, set_cause
 
 cdef enum:
     MAX_CHUNK = 1 << 20  # other frames wait behind one, and a withdrawal copies what is left of it
@@ -99,8 +100,15 @@ cdef class Writer:
         transfer.offset = offset
         if offset == transfer.limit:
             self.commit(transfer)
-        else:
+        elif self.can_copy(transfer.source, offset, transfer.limit - offset):
             self.send(transfer, transfer.limit)
+
+    cdef bint can_copy(self, Segments* source, uint64_t offset, uint64_t size) noexcept nogil:
+        """Where the kernel's copy fails, ours would kill the process."""
+        if is_mapped(source, offset, size):
+            return True
+        set_cause(&self.link.fault, FAILED, "a buffer cannot be read; was its file truncated?")
+        return False
 
     cdef void commit(self, Transfer* transfer) noexcept nogil:
         cdef uint64_t[2] outcome = [frames.GRANTED, 0]
@@ -144,7 +152,9 @@ cdef class Writer:
         if self.chunk_left and self.chunk == transfer.source:
             # The frame must be finished, and with true bytes, since they may land in a buffer.
             self.free_orphan()
-            if (rest := <char*>malloc(self.chunk_left)) != NULL:
+            if not self.can_copy(self.chunk, self.chunk_offset, self.chunk_left):
+                self.chunk_left = self.ahead = self.link.size = self.link.corked = 0
+            elif (rest := <char*>malloc(self.chunk_left)) != NULL:
                 copy_out(self.chunk, self.chunk_offset, rest, self.chunk_left)
                 add_segment(&self.orphan, rest, self.chunk_left)
                 self.chunk, self.chunk_offset = &self.orphan, 0
