@@ -21,6 +21,7 @@ from ferrule._api.shared import (
     RegionBase,
     RequestBase,
     counting_sent,
+    outcome_of,
     unwrap,
 )
 from ferrule._base import operation as protocol
@@ -66,8 +67,12 @@ class Operation(OperationBase[T]):
     async def wait(self, *, timeout: float | None = None) -> T:
         """Returns its result or raises its error. Timing out or cancelling leaves it running."""
         limit = check_timeout(timeout)
-        await awaiting.wait(self._operation, limit)
-        return self._outcome(limit)
+        operation = self._operation
+        try:
+            await awaiting.wait(operation, limit)
+            return outcome_of(operation, limit)
+        finally:
+            del self  # as in the function `wait`
 
 
 async def wait(
@@ -76,8 +81,11 @@ async def wait(
     """Waits until any of the operations is done, and returns those that are. Cancels none."""
     limit = check_timeout(timeout)
     given, inner = unwrap(operations)
-    await awaiting.wait_any(inner, limit)
-    return waiting.pick_finished(given, inner, limit)
+    try:
+        await awaiting.wait_any(inner, limit)
+        return waiting.pick_finished(given, inner, limit)
+    finally:
+        del operations, given  # or a traceback would keep a dropped receive taking messages
 
 
 class Region(RegionBase):

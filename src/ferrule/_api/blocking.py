@@ -24,6 +24,7 @@ from ferrule._api.shared import (
     RegionBase,
     RequestBase,
     counting_sent,
+    outcome_of,
     unwrap,
 )
 from ferrule._base.address import AddressLike
@@ -60,16 +61,23 @@ class Operation(OperationBase[T]):
     def wait(self, *, timeout: float | None = None) -> T:
         """Returns its result or raises its error. A wait that times out does not cancel it."""
         limit = check_timeout(timeout)
-        waiting.wait(self._operation, limit)
-        return self._outcome(limit)
+        operation = self._operation
+        try:
+            waiting.wait(operation, limit)
+            return outcome_of(operation, limit)
+        finally:
+            del self  # as in the function `wait`
 
 
 def wait(operations: Iterable[OperationT], *, timeout: float | None = None) -> list[OperationT]:
     """Waits until any of the operations is done, and returns those that are. Cancels none."""
     limit = check_timeout(timeout)
     given, inner = unwrap(operations)
-    waiting.wait_any(inner, limit)
-    return waiting.pick_finished(given, inner, limit)
+    try:
+        waiting.wait_any(inner, limit)
+        return waiting.pick_finished(given, inner, limit)
+    finally:
+        del operations, given  # or a traceback would keep a dropped receive taking messages
 
 
 class Region(RegionBase):

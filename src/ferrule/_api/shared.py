@@ -75,10 +75,11 @@ class OperationBase(Generic[T]):
         """
         return self._operation.cancel()
 
-    def _outcome(self, limit: float) -> T:
-        if not self._operation.finished:
-            raise TimeoutError(f"the operation has not ended within {limit:g} s, and carries on")
-        return self._operation.result()
+
+def outcome_of(operation: Operation[T], limit: float) -> T:
+    if not operation.finished:
+        raise TimeoutError(f"the operation has not ended within {limit:g} s, and carries on")
+    return operation.result()
 
 
 OperationT = TypeVar("OperationT", bound=OperationBase[Any])
