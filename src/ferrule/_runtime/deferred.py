@@ -6,6 +6,7 @@ That is its log handlers and its buffers' finalizers. The thread runs only while
 import contextlib
 import logging
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -48,8 +49,9 @@ class Deferred:
         while self._wait_for_call():
             try:
                 self._calls[0][0](*self._calls[0][1])
-            except Exception:
-                logging.getLogger("ferrule").exception("a log filter or a finalizer raised")
+            except BaseException:  # which is not logged, since a handler may be what raised it
+                with contextlib.suppress(Exception):
+                    traceback.print_exc()
             finally:
                 self._calls.popleft()
 
