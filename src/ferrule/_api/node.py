@@ -1,7 +1,7 @@
 """Peers with no fixed role."""
 
 import operator
-import weakref
+import sys
 from collections.abc import Callable
 from typing import Unpack
 
@@ -13,6 +13,7 @@ from ferrule._base.options import BACKLOG, CLOSE_TIMEOUT, CONNECT_TIMEOUT, Optio
 from ferrule._connect.nodes import Peering, start_node
 from ferrule._progress.channel import Channel, must_not_wait
 from ferrule._progress.waiting import finish, perform, run
+from ferrule._runtime import exiting
 from ferrule._runtime.tasks import Task
 
 _connection_of: Callable[[object], Connection] = operator.attrgetter("connection")
@@ -27,7 +28,11 @@ class NodeBase:
         wrap: Callable[[Channel], object],
     ) -> None:
         self._opening = start_node(address, backlog, options, wrap)
-        weakref.finalize(self, self._opening.reactor.call_soon, _drop, self._opening).atexit = False
+
+    def __del__(self, _is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # A program that is ending has its connections closed last of all.
+        if hasattr(self, "_opening") and not _is_finalizing() and not exiting.is_unwinding():
+            self._opening.reactor.call_soon(_drop, self._opening, exiting.thread_failure())
 
     def __repr__(self) -> str:
         bound = self._opening.finished and self._opening.error is None
@@ -43,16 +48,21 @@ class NodeBase:
         """Where it listens, with the port that it got."""
         return self._peering.address
 
-    def _start_close(self, failure: str | None) -> Operation[None]:
-        if self._opening.reactor.inherited:
+    def _start_close(self, failure: str | None, waits: bool = True) -> Operation[None]:
+        reactor = self._opening.reactor
+        if reactor.inherited:
             return finished()
         closing = self._peering.close(failure)
-        return finished() if must_not_wait() else closing
+        if waits and not must_not_wait():
+            return closing
+        reactor.call_soon(reactor.call_later, CLOSE_TIMEOUT, closing.cancel)
+        return finished()
 
 
-def _drop(opening: Task[Peering]) -> None:
+def _drop(opening: Task[Peering], failure: str | None) -> None:
     if not opening.cancel() and opening.error is None:
-        opening.value.stop()
+        with exiting.on_behalf_of(failure):
+            opening.value.stop()
 
 
 class Node(NodeBase, Closing):
@@ -91,4 +101,4 @@ class Node(NodeBase, Closing):
         run(self._start_close, None, timeout=timeout)
 
     def _close_after(self, failure: str | None, *, waits: bool) -> None:
-        run(self._start_close, failure, timeout=CLOSE_TIMEOUT if waits else 0)
+        run(self._start_close, failure, waits, timeout=CLOSE_TIMEOUT)

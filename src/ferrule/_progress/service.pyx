@@ -62,6 +62,7 @@ cdef class Channels:
 
     def admit(self, Channel channel):
         cdef Gil gil = Gil(NULL, False)
+        exiting.watch_threads()
         channels[<uint64_t><void*>channel] = channel
         self.count += 1
         channel.opened.stream.on_change = (<object>channel).refresh

@@ -4,11 +4,11 @@ Nothing here depends on when ferrule was imported or first used.
 """
 
 import atexit
-import functools
+import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from ferrule._base.errors import Closed
@@ -48,6 +48,16 @@ def thread_failure() -> str | None:
     return getattr(_dying, "of", None)
 
 
+@contextlib.contextmanager
+def on_behalf_of(failure: str | None) -> Iterator[None]:
+    """For the service thread, while it lets go of what a dying thread has dropped."""
+    _dying.of = failure
+    try:
+        yield
+    finally:
+        del _dying.of
+
+
 class _Last:
     """atexit drops its entries only when it has run them all, whatever their order."""
 
@@ -71,19 +81,20 @@ def at_exit(shut_down: Callable[[], None]) -> None:
         shut_down()
 
     atexit.register(id, _Last(end))
-    _watch_threads()
     process = sys.modules.get("multiprocessing.process")
     if process and (process.parent_process() or hasattr(process.current_process(), "_inheriting")):
         _watch_worker(end)
 
 
-@functools.cache
-def _watch_threads() -> None:
+def watch_threads() -> None:
+    """For each new connection, since the application may have set a hook of its own by now."""
+
     def hook(failure: threading.ExceptHookArgs) -> None:
         _dying.of = failure_of(failure.exc_value)
         previous(failure)
 
-    previous, threading.excepthook = threading.excepthook, hook
+    if getattr(threading.excepthook, "__code__", None) is not hook.__code__:
+        previous, threading.excepthook = threading.excepthook, hook
 
 
 def _watch_worker(end: Callable[[], None]) -> None:
