@@ -10,6 +10,7 @@ import socket
 import struct
 from collections.abc import Iterator
 
+from ferrule._base.errors import printable
 from ferrule._base.operation import Operation
 from ferrule._base.options import Options
 from ferrule._protocol.stream import Stream
@@ -21,6 +22,7 @@ from ferrule._transports.shm import memory as remote_memory
 from ferrule._transports.shm.stream import SIZE, ShmStream
 
 _NAME_SIZE = 16
+_MAX_EXCUSE = 200
 _MAX_VISITORS = 8  # any local process can see the socket's name
 
 
@@ -68,11 +70,20 @@ class _Invitation:
         if self.stream.finished or not hmac.compare_digest(token, self._handshake.client_token):
             return
         try:
-            with _new_memory() as memory:
-                socket.send_fds(sock, [self._handshake.server_token], [memory], socket.MSG_NOSIGNAL)
-                self.stream.succeed(_new_stream(sock, memory, is_server=True))
+            memory = memfd.create(SIZE)
+        except OSError as error:
+            excuse = f"memfd_create failed: {error.strerror}"
+            with contextlib.suppress(OSError):
+                sock.send(self._handshake.server_token + excuse.encode(), socket.MSG_NOSIGNAL)
+            self.stream.fail(OSError(excuse))
+            return
+        try:
+            socket.send_fds(sock, [self._handshake.server_token], [memory], socket.MSG_NOSIGNAL)
+            self.stream.succeed(_new_stream(sock, memory, is_server=True))
         except OSError as error:
             self.stream.fail(OSError(str(error)))
+        finally:
+            os.close(memory)
 
 
 async def invite(handshake: HandshakeInfo) -> _Invitation:
@@ -103,11 +114,14 @@ async def _receive_memory(sock: socket.socket) -> tuple[bytes, int]:
     while True:
         await readable(sock.fileno())
         with contextlib.suppress(BlockingIOError):
-            room = socket.CMSG_LEN(4)
-            token, extras, _, _ = sock.recvmsg(TOKEN_SIZE, room, socket.MSG_CMSG_CLOEXEC)
+            size, room = TOKEN_SIZE + _MAX_EXCUSE, socket.CMSG_LEN(4)
+            said, extras, _, _ = sock.recvmsg(size, room, socket.MSG_CMSG_CLOEXEC)
+            token, excuse = said[:TOKEN_SIZE], said[TOKEN_SIZE:]
             for level, kind, data in extras:
                 if (level, kind, len(data)) == (socket.SOL_SOCKET, socket.SCM_RIGHTS, 4):
                     return token, struct.unpack("i", data)[0]
+            if excuse:
+                raise OSError(f"at the server: {printable(excuse)}")
             if token:
                 raise OSError("this side has no file descriptors left")
             raise OSError("the server could not make shared memory")
@@ -124,18 +138,6 @@ def _closed_on_error(sock: socket.socket) -> Iterator[socket.socket]:
     except BaseException:
         sock.close()
         raise
-
-
-@contextlib.contextmanager
-def _new_memory() -> Iterator[int]:
-    try:
-        memory = memfd.create(SIZE)
-    except OSError as error:
-        raise OSError(f"memfd_create failed: {error.strerror}") from None
-    try:
-        yield memory
-    finally:
-        os.close(memory)
 
 
 def _new_stream(sock: socket.socket, memory: int, *, is_server: bool) -> Stream:
