@@ -23,7 +23,7 @@ from ferrule._base.threads cimport lock, pthread_mutex_timedlock, unlock
 from ferrule._progress.channel cimport SHORT_TICK, TICK, Channel
 from ferrule._progress.ownership cimport BACKGROUND, CALLER, HANDED_OVER, LOOP
 from ferrule._progress.watchers cimport Watcher, agenda, ask_python, schedule, set_timer
-from ferrule._protocol.session cimport DRAINING, OVER
+from ferrule._protocol.session cimport DRAINING, OVER, Session
 
 
 cdef extern from "<pthread.h>" nogil:
@@ -40,6 +40,7 @@ cdef long LOCK_TIMEOUT = 200_000  # nanoseconds; then the other connections get 
 cdef double EXIT_TIMEOUT = 4.0  # while sends are unfinished
 cdef double EXIT_TIMEOUT_IN_KERNEL = 1.0  # while its host has yet to take them
 cdef double EXIT_GRACE = 0.25  # while only its answer is due
+cdef uint64_t SMALL_FRAMES = 1024  # bytes in flight that say nothing of the peer's progress
 
 cdef List members
 cdef double next_sweep
@@ -237,20 +238,40 @@ cdef bint see_off(Channel channel, double now) noexcept nogil:
         channel.move(HANDED_OVER, NULL)
         channel.session.settle()
     if channel.session.state != OVER:
-        delivery = channel.session.count_delivery()
+        delivery = count_taken(channel.session)
         if delivery != channel.delivery or not channel.delivered_at:
             channel.delivery, channel.delivered_at = delivery, now
         if channel.session.state < DRAINING and not channel.session.close_sent:
             limit = EXIT_TIMEOUT
         elif channel.session.writer.has_output() or channel.link.stream.undelivered():
             limit = EXIT_TIMEOUT_IN_KERNEL
-        if now - channel.delivered_at > limit and not channel.session.give_up():
-            fprintf(
-                stderr,
-                "ferrule: exiting although not everything has reached %s, which has taken nothing "
-                "for %g s\n",
-                channel.peer_text, limit,
-            )
+        if now - channel.delivered_at > limit:
+            give_up(channel, limit)
     over = channel.session.state == OVER
     channel.leave()
     return over
+
+
+cdef uint64_t count_taken(Session session) noexcept nogil:
+    """While sends wait to be asked for, our answers to the peer's flushes must not count."""
+    if (
+        session.outbox.is_idle()
+        or not session.accessor.is_idle()
+        or session.writer.offered
+        or first(&session.writer.sending) != NULL
+        or first(&session.writer.committing) != NULL
+    ):
+        return session.count_delivery()
+    return session.outbox.committed - session.stream.undelivered() // SMALL_FRAMES
+
+
+cdef void give_up(Channel channel, double waited) noexcept nogil:
+    cdef bint clean = channel.session.close_sent and not channel.session.reader.peer_closed
+    cdef const char* loss = NULL
+    if not channel.session.give_up():
+        loss = "not everything has reached"
+    elif clean and channel.session.writer.has_output():
+        loss = "every message but not the clean end will reach"
+    if loss != NULL:
+        fprintf(stderr, "ferrule: exiting although %s %s, which has taken nothing for %g s\n",
+                loss, channel.peer_text, waited)
