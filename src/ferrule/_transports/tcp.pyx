@@ -217,8 +217,8 @@ cdef class TcpStream(Stream):
         # After an outage, a peer that has exited may still have data to resend.
         if self.silent_since or now < self.no_pings_until:
             self.keepalive = 0
-        else:
-            self.keepalive = 0.3 * self.peer_timeout
+        else:  # within half of peer_timeout, though a ping can be two ticks late
+            self.keepalive = 0.45 * self.peer_timeout - 2 * min(1.0, self.peer_timeout / 10)
 
     cdef void watch_for_outage(self, double now) noexcept nogil:
         """Keepalive is silent while data waits, so then we look for unanswered retries.
