@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -54,6 +55,46 @@ def test_child_cannot_use_or_harm_what_it_inherits(front_name, transport, peer):
         assert connection.recv(timeout=PATIENCE) == b"from the parent"
         connection.send(b"answer")
         assert peer.result() == ([0, 0, 0], b"answer")
+
+
+@pytest.mark.parametrize("opened", ["before connecting", "after connecting"])
+def test_child_that_closes_every_descriptor_keeps_its_own_files(
+    front_name, transport, opened, peer
+):
+    """Its files take the numbers of all that it inherited."""
+
+    def open_files():
+        return [os.open(os.devnull, os.O_RDONLY) for _ in range(100)]
+
+    def fork_and_start_afresh(my):
+        def start_afresh():
+            os.closerange(3, 1000)
+            kit.front_named.cache_clear()
+            files = open_files() if opened == "before connecting" else []
+            client, server = kit.pair(kit.front_named(front_name), transport)
+            files += open_files()
+            for inherited in my.listener, my.connection:
+                inherited.close()
+            vars(my).clear()
+            gc.collect()
+            kit.round_trip(client, server, MiB)
+            client.close()
+            return not all(os.path.samestat(os.fstat(fd), os.stat(os.devnull)) for fd in files)
+
+        my.pair = kit.pair(kit.front_named(front_name), transport)
+        kit.round_trip(*my.pair, MiB)
+        my.node, my.receive = ferrule.Node(kit.LOOPBACK), my.connection.irecv()
+        error_of(my.receive.wait, timeout=0.01)
+        if pid := os.fork():
+            return os.waitpid(pid, 0)[1]
+        failed = True
+        try:
+            failed = start_afresh()
+        finally:
+            os._exit(failed)
+
+    with connect_to(peer, ferrule, transport):
+        assert peer.call(fork_and_start_afresh) == 0
 
 
 def test_fork_comes_between_two_steps_of_a_service_thread_that_never_rests(peer):
@@ -189,14 +230,15 @@ def leave_things_open(my, front_name, address, status):
     sys.exit(status)
 
 
-def test_exit_delivers_closes_and_keeps_its_status(front_name, transport, capfd):
+def test_exit_delivers_tells_of_its_failure_and_keeps_its_status(front_name, transport, capfd):
     with ferrule.listen(f"{transport}://{kit.LOOPBACK}") as listener, Puppet() as peer:
         peer.start(leave_things_open, front_name, listener.address, 7)
         connection = listener.accept(timeout=PATIENCE)
         assert peer.process.wait(PATIENCE) == 7
     assert connection.recv(timeout=PATIENCE) == b"small"
     assert connection.recv(timeout=PATIENCE) == payload(1, MiB)
-    assert type(error_of(connection.recv, timeout=PATIENCE)) is ferrule.Closed
+    error = error_of(connection.recv, timeout=PATIENCE)
+    assert (type(error), error.reason) == (ferrule.PeerLost, "SystemExit")
     assert capfd.readouterr().err == ""
 
 
@@ -216,5 +258,5 @@ def test_exit_is_prompt_when_the_peer_takes_nothing(transport, peer):
         peer.result()
         started = time.monotonic()
         assert peer.exit() == 0
-        assert time.monotonic() - started < 8  # it waits 2 s; a close would wait 10
+        assert time.monotonic() - started < 8  # it waits 4 s; a close would wait 10
     assert type(error_of(connection.recv, tag=1, timeout=PATIENCE)) is ferrule.PeerLost

@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import itertools
+import os
+import sys
 import time
 
 import pytest
@@ -10,6 +12,7 @@ import pytest
 import ferrule
 from tests.faults import hosts, kit
 from tests.faults.kit import PATIENCE, MiB, background, error_of, payload
+from tests.faults.programs import read_to_the_end
 from tests.faults.puppet import Puppet
 
 PEER_TIMEOUT = 2
@@ -106,11 +109,11 @@ def cut_networks():
 
 
 @pytest.mark.parametrize("cut", CUTS)
-def test_losing_the_network_gives_peer_lost_within_peer_timeout(cut_networks, cut):
+def test_losing_the_network_gives_peer_lost_soon_after_peer_timeout(cut_networks, cut):
     near, before, after = cut_networks[cut]
     for case, (error, ended) in near.call(outcomes).items():
         assert type(error) is ferrule.PeerLost, case
-        assert before < ended < after + PEER_TIMEOUT + A_FEW_SECONDS, case
+        assert before + PEER_TIMEOUT < ended < after + PEER_TIMEOUT + A_FEW_SECONDS, case
     near.call(kit.finish_bystander)
 
 
@@ -132,6 +135,87 @@ def test_network_lost_as_the_server_accepts_is_noticed():
         error, seconds = near.call(accept_and_wait)
     assert error is ferrule.PeerLost
     assert seconds < 1 + A_FEW_SECONDS
+
+
+@contextlib.contextmanager
+def outage(near, far):
+    for host in near, far:
+        host.call(hosts.run, DROP[0], DROP[1].format("input"))
+        host.call(hosts.run, 'nft add rule inet cut in iifname "cable" drop')
+    yield
+    for host in near, far:
+        host.call(hosts.run, "nft delete table inet cut")
+
+
+def listen_far(my, peer_timeout):
+    my.listener = ferrule.listen(f"{hosts.FAR}:0", peer_timeout=peer_timeout)
+    return my.listener.address
+
+
+def test_outage_shorter_than_peer_timeout_ends_nothing():
+    """The connections are of different ages, so that it strikes at any point between two probes."""
+
+    def echo_all(my):
+        background(lambda: [background(kit.echo, request.accept()) for request in my.listener])
+
+    def connect_many(my):
+        my.connections = []
+        for front in kit.FRONTS * 6:
+            my.connections.append(kit.front_named(front).connect(address, peer_timeout=limit))
+            time.sleep(0.1)
+
+    def send_on_some(my):
+        for connection in my.connections[::3]:
+            connection.isend(bytes(MiB))
+
+    def ask_all(my):
+        for connection in my.connections[::3]:
+            assert connection.recv(timeout=PATIENCE) == bytes(MiB)
+        time.sleep(2)  # past the moment at which they would have been given up
+        return [each.send(b"x") or each.recv(timeout=PATIENCE) for each in my.connections]
+
+    limit = 4
+    with hosts.two_hosts() as (near, far):
+        address = far.call(listen_far, limit)
+        far.call(echo_all)
+        near.call(connect_many)
+        with outage(near, far):
+            near.call(send_on_some)
+            time.sleep(0.85 * limit)
+        assert near.call(ask_all) == [b"x"] * 12
+
+
+def test_what_was_sent_before_an_exit_arrives_after_an_outage(capfd):
+    """The receiver's own message is what a closed socket would answer with a reset."""
+
+    def send_and_leave(my, leave, status):
+        for number in range(3):
+            my.connection.send(payload(number, 100))
+        leave(status)
+
+    def read_all(my):
+        return [read_to_the_end(connection) for connection in my.connections]
+
+    endings = [(sys.exit, 0, None), (sys.exit, 3, "SystemExit"), (os._exit, 0, "")]
+    with hosts.two_hosts() as (near, far), contextlib.ExitStack() as stack:
+        enter = "nsenter", "--target", near.pid, "--user", "--net", "--preserve-credentials"
+        senders = [stack.enter_context(Puppet(*enter)) for _ in endings]
+        address = far.call(listen_far, 20)
+        for sender in senders:
+            sender.call(lambda my: None)
+        far.start(accept_many, len(senders))
+        for sender in senders:
+            sender.call(lambda my: setattr(my, "connection", ferrule.connect(address)))
+        far.result()
+        with outage(near, far):
+            far.call(lambda my: my.connections[0].send(b"crossing"))
+            for sender, (leave, status, _) in zip(senders, endings, strict=True):
+                sender.start(send_and_leave, leave, status)
+            time.sleep(8)
+            assert [sender.process.poll() for sender in senders] == [0, 3, 0]
+        sent = [payload(number, 100) for number in range(3)]
+        assert far.call(read_all) == [(sent, reason) for _, _, reason in endings]
+    assert capfd.readouterr().err == ""
 
 
 SILENCE = 4  # longer than a peer_timeout of 1 s and all its slack
