@@ -25,7 +25,6 @@ cdef class Inbox:
     cdef size_t planning  # those for which it is doing so
     cdef bint plans_are_late  # so that messages do not wait for them
     cdef List wanted_reads, other_reads
-    cdef Message* given_back  # the latest, from which to look for the place of the next
     cdef Message* reading
     cdef Message* awaited  # it has been read for a receive, and its END is due
     cdef bint sender_holds  # sends that it has no room to announce

@@ -7,9 +7,7 @@ the receive is cancelled, the message takes back what had landed and stays first
 cimport cython
 from libc.stdlib cimport calloc, free
 
-from ferrule._base.lists cimport (
-    append, first, following, init_list, insert_after, pop, prepend, unlink,
-)
+from ferrule._base.lists cimport append, first, following, init_list, pop, prepend, unlink
 from ferrule._base.table cimport table_add, table_clear, table_get, table_remove
 from ferrule._base.threads cimport drop_gil
 from ferrule._protocol cimport frames
@@ -92,11 +90,10 @@ cdef class Inbox:
             self.match(box)
 
     cdef void give_back(self, Receive* receive) noexcept nogil:
-        """The message of a finished receive goes back to its place in its tag's queue."""
+        """The message of a finished receive becomes the first of its tag again."""
         cdef Message* message = receive.message
         cdef Mailbox* box = self.mailbox_for(receive.tag)
         cdef Message* second
-        cdef Message* earlier = self.given_back
         self.link.expect_work(message.size)
         if box == NULL or not move_from_target(message):
             self.link.out_of_memory()
@@ -109,19 +106,8 @@ cdef class Inbox:
         if box.holder == receive:
             box.holder = NULL
         message.box, box.withdrawn = box, False
-        if earlier == NULL or earlier.box != box or earlier.number > message.number:
-            earlier = second
-        if earlier == NULL or earlier.number > message.number:
-            prepend(&box.messages, &message.in_mailbox, message)
-            prepend(&self.arrivals, &message.in_arrivals, message)
-        else:
-            while (second := <Message*>following(&earlier.in_mailbox)) != NULL:
-                if second.number > message.number:
-                    break
-                earlier = second
-            insert_after(&earlier.in_mailbox, &message.in_mailbox, message)
-            insert_after(&earlier.in_arrivals, &message.in_arrivals, message)
-        self.given_back = message
+        prepend(&box.messages, &message.in_mailbox, message)
+        prepend(&self.arrivals, &message.in_arrivals, message)
         self.count(message.tag, message.size, -1)
         self.match(box)
 
@@ -298,8 +284,6 @@ cdef class Inbox:
 
     cdef void dequeue(self, Message* message) noexcept nogil:
         cdef uint64_t charge = message.charge
-        if self.given_back == message:
-            self.given_back = NULL
         unlink(&message.in_mailbox)
         unlink(&message.in_arrivals)
         self.budget.forget(message)
