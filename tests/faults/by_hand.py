@@ -9,12 +9,18 @@ import struct
 from ferrule._protocol.handshake import Codec, Hello, Kind, decode_note, encode_note
 from tests.faults.kit import PATIENCE, MiB
 
-(MESSAGE, OFFER, WANT, START, DATA, LOAN, RETURN, COMMIT, WITHDRAW, CREDIT, STARVED) = range(1, 12)
-(FLUSH, FLUSHED, CLOSE, GET, PUT, REPLY, OUTCOME, EXPOSE, REVOKE, REVOKED, RECEIPT) = range(12, 23)
+(EAGER, ANNOUNCE, REQUEST, DATA, READ, READ_DONE, END, CREDIT, RELEASE) = range(1, 10)
+(HELD, NONE_HELD, SEEK, MISS, FLUSH, FLUSHED, CLOSE, ABORT, PING) = range(10, 19)
+(GET, PUT, OUTCOME, EXPOSE, REVOKE, REVOKED) = range(19, 25)
+VOID, COMMIT = b"\0", b"\1"
+UNPAID, PAID, SOUGHT = range(3)
+REPLY = 1 << 63  # added to a GET's serial in the DATA that answers it
 
 # Offsets in one side of the shared memory.
-SLOTS_READ, BULK_READ, JOB, SLOTS, BULK = 128, 136, 256, 4096, 4096 + 256 * 128
-SIDE = BULK + (256 << 10)
+SLOTS_READ, BULK_READ, JOB, NONCE, SLOTS, BULK = 128, 136, 256, 512, 4096, 4096 + 256 * 128
+GRANTS = BULK + (256 << 10)
+COPYING = GRANTS + 4096 * 8
+SIDE = COPYING + (20 << 10)
 INLINE = 120
 
 
@@ -22,6 +28,20 @@ def frame(kind, word=0, *arguments, body=b"", length=None, parts=-1):
     body = struct.pack(f"<{len(arguments)}Q", *arguments) + body
     length = len(body) if length is None else length
     return struct.pack("<IIQ", kind | (parts + 1) << 8, length, word) + body
+
+
+def eager(tag, payload=b"", verdict=COMMIT, *, sizes=None):
+    """With `sizes`, a message in parts."""
+    parts = -1 if sizes is None else len(sizes)
+    return frame(EAGER, tag, *(sizes or ()), body=payload + verdict, parts=parts)
+
+
+def announce(serial, tag, size, how=PAID, *, parts=-1):
+    return frame(ANNOUNCE, serial, tag, size, how, parts=parts)
+
+
+def end(serial, verdict=COMMIT):
+    return frame(END, serial, body=verdict)
 
 
 def dial(address):
