@@ -1,67 +1,71 @@
-"""Two sessions joined by fake links. The core has no clock, so the test decides every step."""
+"""Two sessions joined by a fake transport. The test decides every step."""
 
-import fcntl
-import functools
-import hashlib
-import importlib
-import subprocess
 import sys
-from pathlib import Path
 
-from ferrule._protocol.verbs import Verbs
+from tests.protocol.compiled import compiled
 
-ROOT = Path(__file__).parents[2]
-BUILD = """
-from Cython.Build import cythonize
-from setuptools import Extension, setup
-extension = Extension("fake_link", [{source!r}], extra_compile_args=["-O0"])
-setup(ext_modules=cythonize([extension], include_path=[{include!r}], build_dir="c", quiet=True))
-"""
+driver, fakes = compiled("driver"), compiled("fake_transport")
+Accessing, Batch, Closing = driver.Accessing, driver.Batch, driver.Closing
+Exposure, Flushing = driver.Exposure, driver.Flushing
+Receiving, Sending = driver.Receiving, driver.Sending
 
-
-@functools.cache
-def fakes():
-    """Compiled on first use, since a link's methods are C."""
-    source = Path(__file__).with_name("fake_link.pyx")
-    inputs = [source, *sorted(ROOT.glob("src/ferrule/_protocol/*.pxd"))]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs) + sys.version.encode())
-    folder = ROOT / "build" / f"fake-link-{digest.hexdigest()[:12]}"
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # tests run in several processes
-        if not any(folder.glob("*.so")):
-            script = BUILD.format(source=str(source), include=str(ROOT / "src"))
-            command = [sys.executable, "-c", script, "-q", "build_ext", "--inplace"]
-            subprocess.run(command, cwd=folder, check=True)
-    sys.path.append(str(folder))
-    return importlib.import_module("fake_link")
+KEY = b"k" * 16
+MEMORIES = ["none", "revocable", "irrevocable"]  # as on TCP, shared memory and RDMA
 
 
-def new_session(window=1 << 20, capacity=1 << 30, min_loan=0, limit=1 << 30, registers=False):
-    link = fakes().FakeLink(capacity, min_loan, registers)
-    return Verbs(link, "the peer", limit, window, limit, window)
+def new_side(
+    max_buffered=1 << 20, capacity=1 << 30, memory="none", piece=1 << 30, resets=False, **limits
+):
+    """Returns its `FakeMemory` too, or None."""
+    remote = None if memory == "none" else fakes.FakeMemory(memory == "revocable", 1024, piece)
+    return driver.Side(fakes.FakeStream(capacity, resets, remote), max_buffered, **limits), remote
+
+
+def make_plans(side):
+    while (plan := side.begin_plan()) is not None:
+        receiving, number, size, _, _ = plan
+        receiving.end_plan(number, [bytearray(size)])
+
+
+def statuses(*calls):
+    return {call.status for call in calls}
 
 
 class Pair:
     def __init__(self, **settings):
-        self.sides = self.a, self.b = new_session(**settings), new_session(**settings)
-        self.a.link.peer, self.b.link.peer = self.b.link, self.a.link
+        self.sides, self.memories = zip(new_side(**settings), new_side(**settings), strict=True)
+        self.a, self.b = self.sides
+        if self.memories[0] is not None:
+            self.memories[0].peer, self.memories[1].peer = reversed(self.memories)
 
-    def carry(self, side, count):
-        """Moves up to `count` of the bytes that this side has written, or has lent."""
-        link = side.link
-        moved = link.outgoing[:count]
-        del link.outgoing[:count]
-        link.peer.incoming += moved
-        link.peer.fetchable = count
-        link.peer.hung_up = link.closed and not link.outgoing
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        """A session frees what it has only once it has ended."""
+        for side in self.sides:
+            side.on_finish = None
+            side.abort()
+
+    def peer_of(self, side):
+        return self.b if side is self.a else self.a
+
+    def carry(self, side, count=sys.maxsize):
+        """Moves up to `count` of the bytes that this side has written."""
+        ours, theirs = side.stream, self.peer_of(side).stream
+        moved = ours.outgoing[:count]
+        del ours.outgoing[:count]
+        theirs.incoming += moved
+        theirs.hung_up = side.is_over and not ours.outgoing
         return len(moved)
 
-    def settle(self):
+    def settle(self, plan=make_plans):
         """Runs until both would sleep. A side that would sleep gets no turn, as in the engine."""
-        for _ in range(100_000):
-            moved = sum(self.carry(side, 1 << 30) for side in self.sides)
-            awake = [side for side in self.sides if not fakes().would_sleep(side)]
+        for _ in range(1_000_000):
+            for side in self.sides:
+                plan(side)
+            moved = sum(self.carry(side) for side in self.sides)
+            awake = [side for side in self.sides if not side.would_sleep]
             if not (moved or awake):
                 return
             for side in awake:

@@ -1,123 +1,132 @@
-"""A transfer that is taken back at any byte harms nothing, whatever stands in for its rest."""
+"""A transfer that is taken back at any byte harms nothing."""
 
 import itertools
 
 import pytest
 
-import ferrule
-from tests.protocol.sessions import Pair
+from tests.protocol.sessions import KEY, Accessing, Exposure, Pair, Receiving, Sending, make_plans
 
-KEY = b"k" * 16
-PARTS = [b"a" * 20, b"", b"b" * 30, b"c" * 5]
-WHOLE = b"".join(PARTS)
+BLANK, REUSED = b"\xff", b"\xfe"
 
 
-def message(send, receive):
-    def start(pair):
-        receiving, sending = receive(pair.b), send(pair.a)
+def is_true(target, data):
+    return all(got in (BLANK[0], sent) for got, sent in zip(target, data, strict=True))
+
+
+def message(in_parts, mode):
+    def start(pair, data):
+        source = bytearray(data)
+        target = bytearray(BLANK * len(data)) if mode == "into" else None
+        receiving = Receiving(pair.b, 0, mode, target)
+        parts = [memoryview(source)[:20], b"", memoryview(source)[20:]]
+        sending = Sending(pair.a, 0, parts, in_parts)
 
         def check():
-            if sending.error is None:
-                assert receiving.result() in (WHOLE, [WHOLE], PARTS, len(WHOLE))
+            assert target is None or is_true(target, data)
+            if sending.status == "succeeded":
+                assert receiving.collect() == data
             else:
                 assert receiving.cancel()
 
-        return sending, sending.cancel, check
+        return sending, sending.cancel, source, check
 
     return start
 
 
-def put(pair):
-    region = bytearray(len(WHOLE))
-    pair.b.expose(region, True, KEY)
-    putting = pair.a.access_memory(KEY, WHOLE, 0, True)
+def receive(pair, data):
+    target = bytearray(BLANK * len(data))
+    receiving = Receiving(pair.b, 0, "into", target)
+    Sending(pair.a, 0, [data[:20], data[20:]], True)
+
+    def withdraw():
+        assert is_true(target, data)
+        if not receiving.cancel():
+            receiving.give_back()
 
     def check():
-        assert region == WHOLE or (putting.error and region == bytes(len(WHOLE)))
-
-    return putting, putting.cancel, check
-
-
-def reply(pair):
-    exposure, into = pair.a.expose(WHOLE, False, KEY), bytearray(len(WHOLE))
-    getting = pair.b.access_memory(KEY, into, 0, False)
-
-    def check():
-        assert getting.finished
-        assert into == (bytes(len(WHOLE)) if getting.error else WHOLE)
-        assert getting.error is None or type(getting.error) is ferrule.AccessDenied
-
-    return getting, lambda: pair.a.revoke(exposure, False), check
-
-
-SENDS = {
-    "send": lambda side: side.isend(WHOLE, 0),
-    "send_parts": lambda side: side.isend_parts(PARTS, 0),
-}
-RECEIVES = {
-    "recv": lambda side: side.irecv(0),
-    "recv_into": lambda side: side.irecv_into(bytearray(len(WHOLE)), 0),
-    "recv_parts": lambda side: side.irecv_parts(0),
-}
-TRANSFERS = {"put": put, "reply": reply} | {
-    f"{send}-{receive}": message(SENDS[send], RECEIVES[receive])
-    for send in SENDS
-    for receive in RECEIVES
-}
-LINKS = {"streamed": {}, "lent": {"min_loan": 8}, "registered": {"min_loan": 8, "registers": True}}
-
-
-@pytest.mark.parametrize("link", LINKS)
-@pytest.mark.parametrize("transfer", TRANSFERS)
-def test_withdrawal_at_each_byte_leaves_the_connection_whole(transfer, link):
-    for steps in itertools.count():
-        pair = Pair(window=0, capacity=1, **LINKS[link])
-        pair.b.link.reads_recalled = True
-        operation, withdraw, check = TRANSFERS[transfer](pair)
-        for side in pair.sides * steps:
-            pair.carry(side, 1)
-            side.progress()
-        too_late = operation.finished
-        withdraw()
-        following = pair.b.irecv(1)
-        pair.a.isend(b"following", 1)
+        again = Receiving(pair.b, 0)
         pair.settle()
-        assert following.result() == b"following"
-        check()
+        assert again.collect() == data
+        assert target == REUSED * len(data)
+
+    return receiving, withdraw, target, check
+
+
+def put(pair, data):
+    source, region = bytearray(data), bytearray(BLANK * len(data))
+    Exposure(pair.b, KEY, [region], True)
+    pair.settle()
+    putting = Accessing(pair.a, KEY, [(0, len(data))], source, True)
+
+    def check():
+        assert region == data or (putting.status == "cancelled" and is_true(region, data))
+
+    return putting, putting.cancel, source, check
+
+
+def get(pair, data):
+    region, target = bytearray(data), bytearray(BLANK * len(data))
+    exposure = Exposure(pair.a, KEY, [region])
+    pair.settle()
+    getting = Accessing(pair.b, KEY, [(0, len(data))], target)
+
+    def check():
+        assert getting.status in ("succeeded", "denied")
+        assert target == data or (getting.status == "denied" and is_true(target, data))
+
+    return getting, exposure.cancel, region, check
+
+
+TRANSFERS = {"put": put, "get": get, "receive": receive} | {
+    f"{'parts' if in_parts else 'send'}-{mode}": message(in_parts, mode)
+    for in_parts in (False, True)
+    for mode in ("new", "into", "by_sizes", "by_first_part")
+}
+# The size of the data, and the settings of the pair.
+WAYS = {
+    "eager": (55, {"capacity": 1}),
+    "copied": (55, {"capacity": 1, "max_buffered": 0}),
+    "straight from its source": (2500, {"capacity": 61, "max_buffered": 0}),
+    "zero-copy": (5000, {"capacity": 5, "max_buffered": 0, "memory": "revocable", "piece": 200}),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("transfer", TRANSFERS)
+def test_withdrawal_at_each_step_leaves_the_connection_whole(transfer, way):
+    size, settings = WAYS[way]
+    data = bytes(number % 251 for number in range(size))
+    for steps in itertools.count():
+        with Pair(**settings) as pair:
+            call, withdraw, buffer, check = TRANSFERS[transfer](pair, data)
+            for side in pair.sides * steps:
+                pair.carry(side)
+                side.progress()
+                make_plans(side)
+            too_late = call.status != "pending"
+            withdraw()
+            buffer[:] = REUSED * size
+            following = Receiving(pair.b, 1)
+            Sending(pair.a, 1, [b"following"])
+            pair.settle()
+            assert following.collect() == b"following"
+            check()
+            copied = sum(memory.copied for memory in pair.memories if memory)
         if too_late:
             break
-    assert steps > len(WHOLE)
-    assert operation.error is None
+    assert steps > 20
+    assert call.status == "succeeded"
+    assert (copied > 0) == (way == "zero-copy")
 
 
-@pytest.mark.parametrize("writing", [False, True], ids=["get", "put"])
-def test_loan_that_is_read_after_its_lender_aborted_leaves_nothing_behind(writing):
-    pair, target = Pair(min_loan=8), bytearray(len(WHOLE))
-    pair.b.link.reads_recalled = True
-    if writing:
-        pair.b.expose(target, True, KEY)
-        pair.a.access_memory(KEY, WHOLE, 0, True)
-    else:
-        pair.a.expose(WHOLE, False, KEY)
-        pair.b.access_memory(KEY, target, 0, False)
-        pair.carry(pair.b, 1 << 20)
-        pair.a.progress()
-    pair.a.abort()
-    pair.settle()
-    assert type(pair.b.refusal) is ferrule.PeerLost
-    assert target == bytes(len(WHOLE))
-
-
-def test_cancelling_a_receive_leaves_the_fetch_of_another_message_alone():
-    pair = Pair(window=0, min_loan=8)
-    moving, waiting = (pair.b.irecv_into(bytearray(len(WHOLE)), tag) for tag in (0, 1))
-    for tag in (0, 1):
-        pair.a.isend(WHOLE, tag)
-    for side in pair.sides * 2:
-        pair.carry(side, 1 << 20)
-        side.link.peer.fetchable = 1
-        (pair.b if side is pair.a else pair.a).progress()
-    assert waiting.cancel()
-    assert "stop_fetch" not in pair.b.link.calls
-    assert moving.cancel()
-    assert pair.b.link.calls.count("stop_fetch") == 1
+def test_cancelling_a_receive_leaves_the_copy_of_another_message_alone():
+    with Pair(memory="revocable", piece=1) as pair:
+        moving, waiting = (Receiving(pair.b, tag, "into", bytearray(70_000)) for tag in (0, 1))
+        for tag in (0, 1):
+            Sending(pair.a, tag, [bytes(70_000)])
+        pair.carry(pair.a)
+        pair.b.progress()
+        assert waiting.cancel()
+        assert len(pair.memories[1].copies) == 1
+        assert moving.cancel()
+        assert not pair.memories[1].copies

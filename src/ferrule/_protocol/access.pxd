@@ -67,6 +67,7 @@ cdef class Accessor:
 
     cdef void add(self, Access* access) noexcept nogil
     cdef void stop(self, Access* access, Status status) noexcept nogil
+    cdef void call_off(self, Access* access, Status status) noexcept nogil
     cdef void stop_all(self, Status status) noexcept nogil
     cdef void end(self, Status status) noexcept nogil
     cdef bint is_idle(self) noexcept nogil

@@ -41,6 +41,10 @@ cdef class Accessor:
 
     cdef void stop(self, Access* access, Status status) noexcept nogil:
         """For one that has not finished."""
+        self.call_off(access, status)
+        self.start_waiting()
+
+    cdef void call_off(self, Access* access, Status status) noexcept nogil:
         if access.state == NOTIFYING:
             self.outbox.stop(access.notice, status)
             return
@@ -57,9 +61,9 @@ cdef class Accessor:
     cdef void stop_all(self, Status status) noexcept nogil:
         """Those that are notifying are the outbox's."""
         while first(&self.waiting) != NULL:
-            self.stop(<Access*>first(&self.waiting), status)
+            self.call_off(<Access*>first(&self.waiting), status)
         while first(&self.under_way) != NULL:
-            self.stop(<Access*>first(&self.under_way), status)
+            self.call_off(<Access*>first(&self.under_way), status)
 
     cdef void end(self, Status status) noexcept nogil:
         self.stop_all(status)

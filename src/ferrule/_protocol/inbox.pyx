@@ -7,7 +7,9 @@ the receive is cancelled, the message takes back what had landed and stays first
 cimport cython
 from libc.stdlib cimport calloc, free
 
-from ferrule._base.lists cimport append, first, following, init_list, pop, prepend, unlink
+from ferrule._base.lists cimport (
+    Node, append, first, following, init_list, insert_after, pop, prepend, unlink,
+)
 from ferrule._base.table cimport table_add, table_clear, table_get, table_remove
 from ferrule._base.threads cimport drop_gil
 from ferrule._protocol cimport frames
@@ -60,7 +62,7 @@ cdef class Inbox:
             while message != NULL and (is_reserved(message.tag) or first(&message.box.receives)):
                 message = <Message*>following(&message.in_arrivals)
             if message != NULL:
-                self.report(message, &self.any_probes)
+                self.report(<Message*>first(&message.box.messages), &self.any_probes)
             elif self.ended:
                 self.finish(receive, self.ended)
         elif (box := self.mailbox_for(receive.tag)) == NULL:
@@ -90,23 +92,28 @@ cdef class Inbox:
             self.match(box)
 
     cdef void give_back(self, Receive* receive) noexcept nogil:
-        """The message of a finished receive becomes the first of its tag again."""
+        """The message of a finished receive goes back to its place in the queue."""
         cdef Message* message = receive.message
         cdef Mailbox* box = self.mailbox_for(receive.tag)
-        cdef Message* second
+        cdef Message* later
+        cdef Node* place
         self.link.expect_work(message.size)
         if box == NULL or not move_from_target(message):
             self.link.out_of_memory()
             self.collect(receive)
             return
-        second = <Message*>first(&box.messages)
-        if second != NULL and second.receive != NULL:
-            self.unbind(second)
+        place = &box.messages
+        if box.returned != NULL and box.returned.number < message.number:
+            place = &box.returned.in_mailbox  # so that giving many back in order takes no search
+        while (later := <Message*>following(place)) != NULL and later.number < message.number:
+            place = &later.in_mailbox
+        if later != NULL and later.receive != NULL:
+            self.unbind(later)
         receive.message, receive.box, message.receive = NULL, NULL, NULL
         if box.holder == receive:
             box.holder = NULL
-        message.box, box.withdrawn = box, False
-        prepend(&box.messages, &message.in_mailbox, message)
+        message.box, box.returned, box.withdrawn = box, message, False
+        insert_after(place, &message.in_mailbox, message)
         prepend(&self.arrivals, &message.in_arrivals, message)
         self.count(message.tag, message.size, -1)
         self.match(box)
@@ -242,7 +249,7 @@ cdef class Inbox:
         self.pause_read(message)
         self.link.expect_work(payload_landed(message) if message.in_target else 0)
         if not move_from_target(message):
-            message.in_target = False
+            message.in_target, message.incoming.landed = False, 0
             self.link.out_of_memory()
         if message.read != NULL:
             append(&self.other_reads, &message.read.node, message)
@@ -284,6 +291,8 @@ cdef class Inbox:
 
     cdef void dequeue(self, Message* message) noexcept nogil:
         cdef uint64_t charge = message.charge
+        if message.box.returned == message:
+            message.box.returned = NULL
         unlink(&message.in_mailbox)
         unlink(&message.in_arrivals)
         self.budget.forget(message)
@@ -319,9 +328,7 @@ cdef class Inbox:
         """Also for an eager message. Returns NULL after a fault."""
         cdef Message* message
         cdef Mailbox* box
-        if self.ended:
-            self.link.broken("it sent a message after closing")
-        elif size > self.max_message_size:
+        if size > self.max_message_size:
             self.link.broken("it sent %lu bytes, and max_message_size is %lu", size,
                              self.max_message_size)
         elif parts > frames.MAX_PARTS or (parts == 0 and size) or how > frames.SOUGHT:

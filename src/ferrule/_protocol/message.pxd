@@ -17,6 +17,7 @@ cdef struct Mailbox:  # of one tag
     uint64_t tag
     List messages, receives, probes
     Receive* holder  # it has finished, but its caller may yet give its message back
+    Message* returned  # the last that was given back, while it is queued
     char withdrawn  # the message that a probe reported
     char seeking
     char cut_short  # the connection ended in the middle of one of its messages

@@ -154,6 +154,7 @@ cdef class Outbox:
         cdef bint room = True
         self.settle()
         while room and self.has_work() and not self.link.fault.kind:
+            self.link.corked = 0  # or a full buffer would be neither added to nor written
             while self.link.size < BUFFER_GOAL and self.admit_next():
                 pass
             while self.link.size < BUFFER_GOAL and not self.writer.chunk_left:

@@ -145,7 +145,9 @@ cdef class Reader:
         cdef int kind = header.code & 0xFF, parts = <int>(header.code >> 8) - 1
         cdef Incoming* incoming
         cdef char* memory
-        if kind == frames.EAGER:
+        if self.peer_closed and kind <= frames.ANNOUNCE:
+            self.link.broken("it sent a message after closing")
+        elif kind == frames.EAGER:
             if table_size(parts) >= self.left:
                 self.link.broken("its %lu parts do not fit in their frame", parts)
                 return
