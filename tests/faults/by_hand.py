@@ -102,7 +102,7 @@ class RawClient:
         self._open = contextlib.ExitStack()
         handshake = RawHandshake(self._open.enter_context(dial(address)))
         handshake.begin(transport)
-        self.sock, self.memory, self._slots = handshake.sock, None, 0
+        self.sock, self.memory, self._slots, self._bulk = handshake.sock, None, 0, 0
         if transport == "shm":
             self.sock, [descriptor] = handshake.visit(handshake.hear()[1])
             self._open.enter_context(self.sock)
@@ -116,6 +116,14 @@ class RawClient:
             return self.sock.sendall(data)
         for start in range(0, len(data), INLINE):
             self.fill_slot(data[start : start + INLINE])
+
+    def write_at_once(self, data):
+        """So that the peer finds all of it in one turn."""
+        if self.memory is None or len(data) <= INLINE:
+            return self.write(data)
+        self.memory[BULK + self._bulk : BULK + self._bulk + len(data)] = data
+        self._bulk += -(-len(data) // 128) * 128
+        self.fill_slot(b"", len(data))
 
     def wait_for(self, data):
         """Over TCP."""

@@ -37,9 +37,13 @@ def some_views(rng):
     for _ in range(rng.randint(1, 6)):
         shape = [rng.randint(1, 6) for _ in range(rng.randint(1, 4))]
         dtype = np.dtype(rng.choice(["u1", "u2", "u4", "u8", "S3", "S16"]))
-        bases.append(np.frombuffer(rng.randbytes(int(np.prod(shape)) * dtype.itemsize), "u1").copy())
+        bases.append(
+            np.frombuffer(rng.randbytes(int(np.prod(shape)) * dtype.itemsize), "u1").copy()
+        )
         view = bases[-1].view(dtype).reshape(shape)
-        view = view[tuple(slice(rng.choice([None, 1]), None, rng.choice([1, 1, 2, -1])) for _ in shape)]
+        view = view[
+            tuple(slice(rng.choice([None, 1]), None, rng.choice([1, 1, 2, -1])) for _ in shape)
+        ]
         views.append(view.transpose(rng.sample(range(len(shape)), len(shape))))
     return views, bases
 
