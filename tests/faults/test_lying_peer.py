@@ -221,8 +221,10 @@ def test_table_of_parts_takes_no_memory_until_their_bytes_come(peer):
         before = kit.status("VmHWM", peer.pid)
         peer.start(lambda my: error_of(my.connection.recv_parts, timeout=PATIENCE))
         liar.write(announce(1, 0, count * 4096, raw.UNPAID, parts=count))
-        liar.wait_for(frame(raw.REQUEST, 1, count * 4104))
-        liar.write(frame(raw.DATA, 1, body=struct.pack("<Q", 4096) * count + b"x") + end(1))
+        liar.wait_for(frame(raw.REQUEST, 1, count * 8))
+        liar.write(frame(raw.DATA, 1, body=struct.pack("<Q", 4096) * count))
+        liar.wait_for(frame(raw.REQUEST, 1, count * (8 + 4096)))
+        liar.write(frame(raw.DATA, 1, body=b"x") + end(1))
         assert "had not sent" in str(peer.result())
     assert kit.status("VmHWM", peer.pid) - before < 16 * MiB
 
