@@ -268,7 +268,7 @@ def test_false_record_size_in_the_ring(front, size):
 def test_false_read_position_in_the_ring(front, index, value):
     with connected(front, "shm") as (liar, connection):
         liar.store(index, value)
-        error = error_of(connection.send_parts, [bytes(60 * KiB)] * 10, timeout=PATIENCE)
+        error = error_of(connection.send_many, [bytes(60 * KiB)] * 10, timeout=PATIENCE)
         assert_blames(connection, error, "never wrote")
 
 
