@@ -300,3 +300,18 @@ def test_region_closed_midway_is_denied_and_left_alone(connection, remote, call,
     notified = 1 + len(list(iter(connection.recv, b"end")))
     assert hammer.result() == ("AccessDenied", notified, False)
     assert layers == [b"\2" * count * 4096] * 2
+
+
+def test_batch_in_too_many_pieces_is_denied_and_the_connection_lives(connection, remote):
+    count = 70_000  # more buffers than can be reached directly
+
+    @remote.call
+    def _(connection, state):
+        memory = memoryview(bytearray(2 * count))
+        state["region"] = connection.expose([memory[at : at + 1] for at in range(0, 2 * count, 2)])
+        connection.send(state["region"].key)
+
+    key, into = connection.recv(), bytearray(count)
+    with pytest.raises(ferrule.AccessDenied, match="split the batch"):
+        connection.get_many(key, [0] * 70, count, into=into, at=[0] * 70)
+    connection.get(key, into)

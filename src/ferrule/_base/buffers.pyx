@@ -8,13 +8,13 @@ from cpython.buffer cimport (
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.number cimport PyIndex_Check
 from cpython.object cimport PyObject
-from libc.errno cimport EFAULT, errno
+from libc.errno cimport EFAULT
 from libc.stdlib cimport free, malloc, realloc
 from libc.string cimport memcpy
-from posix.mman cimport madvise
-from posix.unistd cimport _SC_PAGESIZE, sysconf
 
-from ferrule._base.segments cimport Dimension, add_segment, add_strided, clear_segments
+from ferrule._base.segments cimport (
+    Dimension, add_segment, add_strided, clear_segments, is_in_file,
+)
 
 import mmap
 import sys
@@ -28,10 +28,8 @@ cdef extern from "Python.h":
     Py_buffer* PyMemoryView_GET_BUFFER(view)
 
 cdef enum:
-    MADV_POPULATE_READ = 22  # since Linux 5.14
     WORTH_CHECKING = 256 << 10  # a buffer of which nothing says whether it maps a file
 
-cdef size_t PAGE = sysconf(_SC_PAGESIZE)
 cdef object MAPPING = mmap.mmap
 cdef object ndarray = None
 
@@ -116,7 +114,6 @@ cdef bint maps_a_file(value) except -1:
 
 
 cdef int check_mapped(Py_buffer* view) except -1:
-    """Touching a mapping past the end of its file would kill the process."""
     cdef size_t last = <size_t>view.buf + view.itemsize - 1
     cdef int axis
     if is_contiguous(view):
@@ -124,7 +121,7 @@ cdef int check_mapped(Py_buffer* view) except -1:
     else:
         for axis in range(view.ndim):
             last += max(0, (view.shape[axis] - 1) * view.strides[axis])
-    if madvise(<void*>(last - last % PAGE), 1, MADV_POPULATE_READ) and errno == EFAULT:
+    if not is_in_file(<char*>last):
         raise OSError(EFAULT, "the buffer maps a file that has been truncated")
     return 0
 

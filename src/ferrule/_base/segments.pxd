@@ -39,6 +39,7 @@ cdef size_t find_segment(Segments* segments, uint64_t offset) noexcept nogil
 cdef uint64_t unstrided_size(Segments* segments, uint64_t offset, uint64_t most) noexcept nogil
 cdef int gather(Segments* segments, uint64_t offset, uint64_t* size, iovec* pieces,
                 int room) noexcept nogil
+cdef bint is_in_file(char* byte) noexcept nogil
 cdef bint is_mapped(Segments* segments, uint64_t offset, uint64_t size) noexcept nogil
 cdef void copy_out(Segments* segments, uint64_t offset, char* into, uint64_t size) noexcept nogil
 cdef void copy_in(Segments* segments, uint64_t offset, char* data, uint64_t size) noexcept nogil

@@ -120,14 +120,18 @@ cdef int gather(Segments* segments, uint64_t offset, uint64_t* size, iovec* piec
     return count
 
 
+cdef bint is_in_file(char* byte) noexcept nogil:
+    """False if it maps a place past the end of a file, so that touching it would kill us."""
+    cdef char* page = byte - <size_t>byte % sysconf(_SC_PAGESIZE)
+    return madvise(page, 1, MADV_POPULATE_READ) == 0 or errno != EFAULT
+
+
 cdef bint is_mapped(Segments* segments, uint64_t offset, uint64_t size) noexcept nogil:
     """False if a piece ends past the end of a file that it maps. It stops at strided memory."""
-    cdef size_t page = sysconf(_SC_PAGESIZE), last
     cdef uint64_t step = size
     cdef iovec piece
     while gather(segments, offset, &step, &piece, 1):
-        last = <size_t>piece.iov_base + step - 1
-        if madvise(<void*>(last - last % page), 1, MADV_POPULATE_READ) and errno == EFAULT:
+        if not is_in_file(<char*>piece.iov_base + step - 1):
             return False
         offset, size = offset + step, size - step
         step = size

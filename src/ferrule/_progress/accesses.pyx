@@ -137,6 +137,8 @@ cdef class Accessing(ChannelOperation):
             reason = f"{block.size} bytes at offset {block.start} are out of bounds"
             if self.is_batch:
                 reason = f"at index {index}, {reason}"
+        elif status == frames.TOO_SCATTERED:
+            reason = "the blocks cross the region's buffers too often; split the batch"
         elif status == frames.READ_ONLY:
             reason = "the region was not exposed with writable=True"
         else:

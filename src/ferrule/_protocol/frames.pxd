@@ -47,6 +47,7 @@ cdef enum:
     OUT_OF_BOUNDS = 3
     CLOSING = 4
     CALLED_OFF = 5
+    TOO_SCATTERED = 6
 
 cdef enum:
     HEADER_SIZE = 16

@@ -13,6 +13,7 @@ from ferrule._base.storage cimport allocate
 
 cdef enum:
     WORTH_PLANNING = 16 << 10  # a smaller message is as quickly copied
+    MAX_PLANNED_PARTS = 1024  # each takes a page before any of its bytes has come
 
 
 cdef bint awaits_plan(Message* message) noexcept nogil:
@@ -21,7 +22,9 @@ cdef bint awaits_plan(Message* message) noexcept nogil:
         return False
     if message.receive.mode != NEW:
         return True
-    return message.size >= WORTH_PLANNING and not message.stays and not message.whole
+    if message.stays or message.whole:
+        return False
+    return message.size >= WORTH_PLANNING and message.parts <= MAX_PLANNED_PARTS
 
 
 cdef uint64_t needed_for_plan(Message* message) noexcept nogil:

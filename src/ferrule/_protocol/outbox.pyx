@@ -278,7 +278,7 @@ cdef class Outbox:
             self.update(line)
 
     cdef void count(self, uint64_t tag, uint64_t size, int step) noexcept nogil:
-        self.committed += step
+        self.committed += step > 0  # a flush may have counted one that is then withdrawn
         if not is_reserved(tag):
             self.messages += step
             self.bytes += step * size

@@ -37,7 +37,7 @@ cdef class Regions:
     cdef Writer writer
     cdef Table by_key
     cdef List regions, services, replied
-    cdef size_t asked, blocks
+    cdef size_t asked, blocks, pieces  # of the services
     cdef bint closing
 
     cdef void expose(self, Region* region) noexcept nogil
@@ -49,6 +49,7 @@ cdef class Regions:
     cdef void interrupt(self, Region* region) noexcept nogil
     cdef Region* find(self, Key key) noexcept nogil
     cdef Service* begin(self, Key key, Range* blocks, size_t count, bint writing) noexcept nogil
+    cdef uint64_t lay_out(self, Service* service, Region* region, Range* blocks) noexcept nogil
     cdef void dismiss(self, Service* service) noexcept nogil
     cdef void forget(self, Service* service) noexcept nogil
     cdef void on_get(self, uint64_t serial, Key key, Range* blocks, size_t count) noexcept nogil

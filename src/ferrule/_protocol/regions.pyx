@@ -12,6 +12,9 @@ from ferrule._protocol.frames cimport GRANTED, MAX_ASKED, MAX_BLOCKS, fits
 from ferrule._protocol.link cimport PUT_DATA, SUCCEEDED
 from ferrule._protocol.writer cimport COMMITTING, IDLE
 
+cdef enum:
+    MAX_PIECES = 4 << 20  # a block is cut wherever it crosses from one buffer to the next
+
 
 @cython.final
 @cython.no_gc
@@ -106,10 +109,9 @@ cdef class Regions:
         return region if region != NULL and region.key.high == key.high else NULL
 
     cdef Service* begin(self, Key key, Range* blocks, size_t count, bint writing) noexcept nogil:
-        """Checks every block. Returns NULL after a fault."""
+        """Returns NULL after a fault."""
         cdef Region* region = self.find(key)
         cdef Service* service
-        cdef size_t index
         self.settle()
         # The peer counts an access as answered a moment before we do.
         if self.asked >= 2 * MAX_ASKED or self.blocks + count > 2 * MAX_BLOCKS:
@@ -128,22 +130,26 @@ cdef class Regions:
         elif writing and not region.writable:
             service.outcome[0] = frames.READ_ONLY
         else:
-            self.link.expect_work(64 * count)
-            for index in range(count):
-                if not fits(blocks[index], region.memory.size):
-                    service.outcome[0], service.outcome[1] = frames.OUT_OF_BOUNDS, index
-                    return service
-            for index in range(count):
-                if not add_range(
-                    &service.memory, region.memory, blocks[index].start, blocks[index].size
-                ):
-                    self.link.out_of_memory()
-                elif service.memory.count > 2 * MAX_BLOCKS + region.memory.count:
-                    self.link.broken("its blocks cross the region's buffers too often")
-                if self.link.fault.kind:
-                    return NULL
-            service.region = region
-        return service
+            service.outcome[0] = self.lay_out(service, region, blocks)
+        return NULL if self.link.fault.kind else service
+
+    cdef uint64_t lay_out(self, Service* service, Region* region, Range* blocks) noexcept nogil:
+        """Finds the memory of the blocks, if every one is within bounds. Returns the outcome."""
+        cdef size_t index
+        self.link.expect_work(64 * service.blocks)
+        for index in range(service.blocks):
+            if not fits(blocks[index], region.memory.size):
+                service.outcome[1] = index
+                return frames.OUT_OF_BOUNDS
+        for index in range(service.blocks):
+            if self.pieces + service.memory.count > MAX_PIECES or not add_range(
+                &service.memory, region.memory, blocks[index].start, blocks[index].size
+            ):
+                clear_segments(&service.memory)
+                return frames.TOO_SCATTERED
+        self.pieces += service.memory.count
+        service.region = region
+        return GRANTED
 
     cdef void dismiss(self, Service* service) noexcept nogil:
         self.link.frame(frames.OUTCOME, service.incoming.serial, service.outcome, 2)
@@ -151,6 +157,7 @@ cdef class Regions:
 
     cdef void forget(self, Service* service) noexcept nogil:
         self.asked, self.blocks = self.asked - 1, self.blocks - service.blocks
+        self.pieces -= service.memory.count
         unlink(&service.node)
         unlink(&service.reply.node)
         clear_segments(&service.memory)
