@@ -25,6 +25,7 @@ DIRECTIVES = {
     "cdivision": True,
     "freethreading_compatible": True,
 }
+OPTIMIZED = ["-O2", "-g1", "-fno-plt"]
 CFLAGS = shlex.split(os.environ.get("CFLAGS", ""))
 
 
@@ -51,7 +52,7 @@ def extension(path: Path) -> Extension:
         depends=[str(header) for header in HEADERS.glob("*.h")],
         define_macros=[("_GNU_SOURCE", "1")],
         libraries=["rdmacm", "ibverbs"] if RDMA in path.parents else [],
-        extra_compile_args=[] if any(flag.startswith("-O") for flag in CFLAGS) else ["-O2", "-g1"],
+        extra_compile_args=[] if any(flag.startswith("-O") for flag in CFLAGS) else OPTIMIZED,
     )
 
 

@@ -287,7 +287,14 @@ class Ferrule(Peer, name="ferrule"):
         else:
             connection = ferrule.connect(self.swap("address").decode())
         self.send, self.recv = connection.send, connection.recv_into
-        self.recv_new = connection.recv
+        self.recv_new, self.connection = connection.recv, connection
+
+
+class FerruleMany(Ferrule, name="ferrule-many"):
+    """A whole window in one `send_many`."""
+
+    def send_all(self, buffers: list[memoryview]) -> None:
+        self.connection.send_many(buffers)
 
 
 class AsyncFerrule(AsyncPeer, name="ferrule-asyncio"):

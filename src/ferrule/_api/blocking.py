@@ -248,15 +248,15 @@ class Connection(ConnectionBase, Sender, Closing):
 
     def irecv(self, *, tag: int = 0) -> Operation[bytearray]:
         """Starts a `recv`. Receives of one tag get their messages in the order they started."""
-        return Operation(self._start_receive(tag, Form.WHOLE), self)
+        return self._start_receive(Operation, tag, Form.WHOLE)
 
     def irecv_into(self, buffer: Buffer, *, tag: int = 0) -> Operation[int]:
         """Starts a `recv_into`."""
-        return Operation(self._start_receive(tag, Form.INTO, buffer), self)
+        return self._start_receive(Operation, tag, Form.INTO, buffer)
 
     def irecv_tree(self, *, into: Any = None, tag: int = 0) -> Operation[Any]:
         """Starts a `recv_tree`."""
-        return Operation(self._start_receive_tree(into, tag), self)
+        return self._start_receive_tree(Operation, into, tag)
 
     def iget(self, key: bytes, into: Buffer, *, offset: int = 0) -> Operation[None]:
         """Starts a `get`. Gets and puts that are under way together have no order."""

@@ -184,9 +184,17 @@ class ConnectionBase:
     def _start_probe(self, tag: int | AnyTag) -> Operation[tuple[int, int]]:
         return start_probe(self._channel, None if isinstance(tag, AnyTag) else operator.index(tag))
 
-    def _start_receive(self, tag: int, form: Form, argument: Any = None) -> Operation[Any]:
+    def _start_receive(
+        self, kind: type[OperationT], tag: int, form: Form, argument: Any = None
+    ) -> OperationT:
         check_not_nested(self._channel, tag)
-        return start_receive(self._channel, tag, form, argument)
+        operation = kind(finished(), self)
+        try:
+            start_receive(operation, self._channel, tag, form, argument)
+        except BaseException:  # whose traceback would keep it posted
+            operation._operation.drop()
+            raise
+        return operation
 
     def _receiver_for(self, codec: Any, into: Any) -> "tuple[Receiver[Any], Any]":
         """For an array or a tree, with the argument to give it."""
@@ -194,10 +202,10 @@ class ConnectionBase:
             return Receiver(self._channel, Form.PARTS), codec.decode
         return Receiver(self._channel, Form.PLANNED), codec.planner(into)
 
-    def _start_receive_tree(self, into: Any, tag: int) -> Operation[Any]:
+    def _start_receive_tree(self, kind: type[OperationT], into: Any, tag: int) -> OperationT:
         if into is None:
-            return self._start_receive(tag, Form.PARTS, trees.decode)
-        return self._start_receive(tag, Form.PLANNED, trees.planner(into))
+            return self._start_receive(kind, tag, Form.PARTS, trees.decode)
+        return self._start_receive(kind, tag, Form.PLANNED, trees.planner(into))
 
 
 class RequestBase(Generic[C]):

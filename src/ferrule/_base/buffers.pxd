@@ -1,4 +1,5 @@
 cimport cython
+from cpython.buffer cimport PyBuffer_IsContiguous
 from libc.stdint cimport uint64_t
 
 from ferrule._base.segments cimport Layout, Segments
@@ -25,6 +26,7 @@ cdef class Buffers:
     cdef int add(self, value, int needs) except -1
     cdef int add_all(self, values, int needs) except -1
     cdef int take_over(self, Py_buffer* view) except -1
+    cdef list spans(self)
     cdef int note_written(self) except -1
     cdef void release(self) noexcept
 
@@ -32,4 +34,9 @@ cdef class Buffers:
 cdef uint64_t check_tag(tag) except? 0
 cdef bint is_plain(value) except -1
 cdef int hold(value, Py_buffer* view, int needs) except -1
-cdef bint is_contiguous(Py_buffer* view) noexcept
+
+
+cdef inline bint is_contiguous(Py_buffer* view) noexcept:
+    if view.strides == NULL or (view.ndim == 1 and view.strides[0] == view.itemsize):
+        return True
+    return PyBuffer_IsContiguous(view, c"C")

@@ -2,15 +2,15 @@
 
 cimport cython
 from cpython.buffer cimport (
-    PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_CheckBuffer,
+    PyBUF_SIMPLE, PyBUF_STRIDES, PyBuffer_Release, PyObject_CheckBuffer,
     PyObject_GetBuffer,
 )
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.number cimport PyIndex_Check
-from cpython.object cimport PyObject
+from cpython.object cimport PyObject, PyTypeObject
 from libc.errno cimport EFAULT
 from libc.stdlib cimport free, malloc, realloc
-from libc.string cimport memcpy
+from libc.string cimport memcpy, strcmp
 
 from ferrule._base.segments cimport (
     Dimension, add_segment, add_strided, clear_segments, is_in_file,
@@ -32,6 +32,7 @@ cdef enum:
 
 cdef object MAPPING = mmap.mmap
 cdef object ndarray = None
+cdef str ONLY_POINTERS = "an array of objects holds only pointers; serialize the objects first"
 
 
 cdef uint64_t check_tag(tag) except? 0:
@@ -62,7 +63,7 @@ cdef bint are_several(values) except -1:
     return isinstance(values, Iterable) and not tensors.is_array(values)
 
 
-cdef bint holds_objects(const char* format) noexcept:
+cdef inline bint holds_objects(const char* format) noexcept:
     cdef bint in_name = False
     while format != NULL and format[0]:
         if format[0] == c":":
@@ -75,61 +76,63 @@ cdef bint holds_objects(const char* format) noexcept:
 
 cdef int hold(value, Py_buffer* view, int needs) except -1:
     """Takes a view of its values in C order. Returns whether it needs `note_written`."""
-    cdef bint builtin = type(value) is bytes or type(value) is bytearray
-    cdef bint foreign = False, has_objects = False
-    source = value
-    if type(value) is memoryview:
-        has_objects = holds_objects(PyMemoryView_GET_BUFFER(value).format)
-    elif builtin:
-        pass
-    elif is_plain(value):
-        has_objects = value.dtype.hasobject
-    else:
-        source, foreign = tensors.view_of(value, writable=needs & WRITABLE != 0), True
-    if has_objects:
-        raise TypeError("an array of objects holds only pointers; serialize the objects first")
+    cdef PyObject* exporter = <PyObject*>value
+    cdef bint foreign = False
     # No format is asked for, since NumPy has none for dates or bfloat16.
-    PyObject_GetBuffer(source, view, PyBUF_STRIDES)
-    try:
-        if needs & CONTIGUOUS and not is_contiguous(view):
-            raise ValueError("the buffer must be contiguous, in C order")
-        if needs & WRITABLE and view.readonly:
-            raise TypeError(f"the buffer must be writable, and this {type(value).__name__} is not")
-        if not builtin and view.len and (view.len >= WORTH_CHECKING or maps_a_file(value)):
-            check_mapped(view)
-    except BaseException:
-        PyBuffer_Release(view)
-        raise
+    if type(value) is memoryview:
+        PyObject_GetBuffer(value, view, PyBUF_STRIDES)
+        exporter = PyMemoryView_GET_BASE(value)
+        if holds_objects(PyMemoryView_GET_BUFFER(value).format):
+            return refuse(view, TypeError(ONLY_POINTERS))
+    elif type(value) is bytearray or type(value) is bytes:
+        return hold_builtin(value, view, needs)
+    elif not is_plain(value):
+        source, foreign = tensors.view_of(value, writable=needs & WRITABLE != 0), True
+        PyObject_GetBuffer(source, view, PyBUF_STRIDES)
+    elif value.dtype.hasobject:
+        raise TypeError(ONLY_POINTERS)
+    else:
+        PyObject_GetBuffer(value, view, PyBUF_STRIDES)
+    if needs & CONTIGUOUS and not is_contiguous(view):
+        return refuse(view, ValueError("the buffer must be contiguous, in C order"))
+    if needs & WRITABLE and view.readonly:
+        return refuse(view, read_only_error(value))
+    if view.len >= WORTH_CHECKING or (view.len and exporter != NULL and maps_a_file(exporter)):
+        if not is_in_file(last_byte(view)):
+            return refuse(view, OSError(EFAULT, "the buffer maps a file that has been truncated"))
     return foreign and needs & WRITABLE != 0
 
 
-cdef bint maps_a_file(value) except -1:
-    if type(value) is memoryview:
-        if PyMemoryView_GET_BASE(value) == NULL:
-            return False
-        value = <object>PyMemoryView_GET_BASE(value)
-    if type(value) is bytes or type(value) is bytearray or type(value) is ndarray:
-        return False
-    return isinstance(value, MAPPING) or type(value).__name__ == "memmap"
+cdef inline int hold_builtin(value, Py_buffer* view, int needs) except -1:
+    if needs & WRITABLE and type(value) is bytes:
+        raise read_only_error(value)
+    return PyObject_GetBuffer(value, view, PyBUF_SIMPLE)
 
 
-cdef int check_mapped(Py_buffer* view) except -1:
-    cdef size_t last = <size_t>view.buf + view.itemsize - 1
+cdef int refuse(Py_buffer* view, error) except -1:
+    PyBuffer_Release(view)
+    raise error
+
+
+cdef object read_only_error(value):
+    return TypeError(f"the buffer must be writable, and this {type(value).__name__} is not")
+
+
+cdef inline bint maps_a_file(PyObject* exporter) noexcept:
+    cdef const char* name = exporter.ob_type.tp_name
+    if name[0] == c"m":
+        return strcmp(name, "mmap.mmap") == 0 or strcmp(name, "memmap") == 0
+    return exporter.ob_type.tp_base == <PyTypeObject*>MAPPING
+
+
+cdef char* last_byte(Py_buffer* view) noexcept:
+    cdef char* last = <char*>view.buf + view.itemsize - 1
     cdef int axis
     if is_contiguous(view):
-        last = <size_t>view.buf + view.len - 1
-    else:
-        for axis in range(view.ndim):
-            last += max(0, (view.shape[axis] - 1) * view.strides[axis])
-    if not is_in_file(<char*>last):
-        raise OSError(EFAULT, "the buffer maps a file that has been truncated")
-    return 0
-
-
-cdef bint is_contiguous(Py_buffer* view) noexcept:
-    if view.strides == NULL or (view.ndim == 1 and view.strides[0] == view.itemsize):
-        return True
-    return PyBuffer_IsContiguous(view, c"C")
+        return <char*>view.buf + view.len - 1
+    for axis in range(view.ndim):
+        last += max(0, (view.shape[axis] - 1) * view.strides[axis])
+    return last
 
 
 cdef Layout* layout_of(Py_buffer* view) except NULL:
@@ -198,6 +201,10 @@ cdef class Buffers:
         if not added:
             raise MemoryError
         return 0
+
+    cdef list spans(self):
+        """The address and the size of each."""
+        return [(<size_t>self.held[at].view.buf, self.held[at].view.len) for at in range(self.count)]
 
     cdef int note_written(self) except -1:
         for tensor in self.tensors or ():

@@ -8,5 +8,6 @@ cdef extern from "native.h" nogil:
     bint compare_and_swap(uint64_t* word, uint64_t old, uint64_t value)
     uint64_t add_atomically(uint64_t* word, int64_t step)  # returns the sum
     void full_fence()
+    void prefetch_for_write(void* line)
     void cpu_relax()
     double monotonic()

@@ -38,8 +38,8 @@ cdef bint resize(Table* table, size_t capacity) noexcept nogil:
     return True
 
 
-cdef void* table_get(Table* table, uint64_t key) noexcept nogil:
-    return table.entries[find(table, key)].value if table.count else NULL
+cdef void* table_search(Table* table, uint64_t key) noexcept nogil:
+    return table.entries[find(table, key)].value
 
 
 cdef bint table_add(Table* table, uint64_t key, void* value) noexcept nogil:

@@ -43,7 +43,7 @@ async def wait_for(Waiting waiting):
     cdef int outcome
     if monotonic() >= slice_end():
         await next_slice()
-    while not any_finished(&waiting.wait):
+    while waiting.wait.count > 1 or not any_finished(&waiting.wait):  # the rest must get on too
         outcome, now = poll_for_slice(waiting, deadline), monotonic()
         if outcome == FINISHED:
             return

@@ -22,7 +22,9 @@ from ferrule._base.system cimport POLLIN, is_ready, sched_yield
 from ferrule._base.threads cimport lock, pthread_mutex_timedlock, unlock
 from ferrule._progress.channel cimport SHORT_TICK, TICK, Channel
 from ferrule._progress.ownership cimport BACKGROUND, CALLER, HANDED_OVER, LOOP
-from ferrule._progress.watchers cimport Watcher, agenda, ask_python, schedule, set_timer
+from ferrule._progress.watchers cimport (
+    Watcher, agenda, ask_python, cancel_due, schedule, set_timer,
+)
 from ferrule._protocol.session cimport DRAINING, OVER, Session
 
 
@@ -169,6 +171,7 @@ cdef void visit(Channel channel, double now) noexcept nogil:
 
 cdef void retire(Channel channel) noexcept nogil:
     """The service thread may free it as soon as it has been asked."""
+    cancel_due(agenda.watcher, &channel.due)
     lock(&agenda.mutex)
     unlink(&channel.scheduled)
     unlink(&channel.member)

@@ -27,6 +27,7 @@ cdef class Channel:
     cdef double spin
     cdef unsigned generation
     cdef object reactor
+    cdef object make_plans  # a function of a channel
     cdef uint64_t failure_raised
     cdef list unreleased  # finished operations that still hold buffers
 
@@ -52,6 +53,7 @@ cdef class Channel:
     # Atomic, so that they may be read without it.
     cdef uint64_t finished  # a stack of tickets, whose operations are yet to be let go of
     cdef uint64_t in_background, needs_ticks
+    cdef uint64_t needs_last_plans  # for queued messages, once the background has let go of it
 
     # The background thread's.
     cdef Node scheduled, member, for_python

@@ -96,7 +96,8 @@ cdef class Channel:
             self.publish()
         needs_plan = first(&self.session.inbox.unplanned) != NULL
         if self.disconnected:
-            pass
+            if needs_plan:
+                store_release(&self.needs_last_plans, True)
         elif self.session.state == OVER:
             self.move(HANDED_OVER, NULL)
             self.unwatch()
@@ -195,6 +196,8 @@ cdef class Channel:
         """Runs no Python code but finalizers, so a caller with a message in hand may call it."""
         cdef Ticket* ticket
         cdef ChannelOperation operation
+        if load_acquire(&self.needs_last_plans) and exchange(&self.needs_last_plans, False):
+            self.reactor.call_soon(self.make_plans, self)
         if self.unreleased and not on_service_thread():
             self.release_buffers()
         if not load_acquire(&self.finished) or self.generation != generation:

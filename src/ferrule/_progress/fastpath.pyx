@@ -16,6 +16,7 @@ from ferrule._base.native cimport monotonic
 from ferrule._base.operation cimport Operation
 from ferrule._base.threads cimport Gil, take_gil
 from ferrule._progress.channel cimport Channel
+from ferrule._progress.ownership cimport CALLER
 from ferrule._progress.polling cimport Blocked, Thread, attend, await_input, this_thread
 from ferrule._progress.receives cimport INTO, WHOLE, Form, post
 from ferrule._progress.sends cimport send_buffer
@@ -72,7 +73,9 @@ cdef inline Py_ssize_t take_once(Channel channel, uint64_t tag, Py_buffer* view,
     channel.enter(&gil)
     if gil.saved != NULL or channel.session.aborted:
         pass
-    elif (message := channel.session.inbox.peek_whole(tag)) != NULL:
+    elif channel.session.inbox.mailboxes.count and (
+        message := channel.session.inbox.peek_whole(tag)
+    ) != NULL:
         if message.size <= MAX_EAGER and land(message.memory, message.size, view, made):
             size = message.size
             channel.session.inbox.take_whole(message)
@@ -80,7 +83,8 @@ cdef inline Py_ssize_t take_once(Channel channel, uint64_t tag, Py_buffer* view,
                 attend(channel, this_thread(), True)
     elif channel.session.state < DRAINING:
         if attends:
-            attend(channel, this_thread(), is_task)
+            if channel.owner != CALLER or channel.sleepers:
+                attend(channel, this_thread(), is_task)
             channel.attended = True
         size = channel.session.reader.peek_eager(tag, &data)
         if size >= 0 and land(data, size, view, made):

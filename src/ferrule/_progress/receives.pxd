@@ -25,9 +25,9 @@ cdef class Receiving(ChannelOperation):
     cdef object outcome  # of a plan: the result, or for PLANNED a function that gives it
     cdef object failure  # of a plan
     cdef bint settled  # it has its value or its error, and no message
-    cdef uint64_t busy
+    cdef uint64_t busy  # the thread that is settling it
 
-    cdef int plan(self, uint64_t size, list sizes, bytes head) except -1
+    cdef Buffers plan(self, uint64_t size, list sizes, bytes head)
     cdef int settle(self) except -1
     cdef object contents(self)
     cdef int conclude(self, bint keeps) except -1

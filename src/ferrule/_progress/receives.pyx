@@ -6,13 +6,14 @@ back to its queue, so that an interruption, or a dropped operation, loses nothin
 
 cimport cython
 from cpython.bytearray cimport PyByteArray_AS_STRING
+from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.ref cimport Py_DECREF
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
 from ferrule._base.buffers cimport CONTIGUOUS, WRITABLE, check_tag
 from ferrule._base.descriptors cimport generation
-from ferrule._base.native cimport add_atomically, exchange, store_release
+from ferrule._base.native cimport add_atomically, compare_and_swap, load_acquire, store_release
 from ferrule._base.segments cimport Segments, add_segment
 from ferrule._base.storage cimport new_bytearray
 from ferrule._base.system cimport sched_yield
@@ -67,12 +68,14 @@ cdef class Receiving(ChannelOperation):
     cdef bint holds_buffers(self) noexcept:
         return not self.settled and self.form in (INTO, PARTS_INTO, PLANNED)
 
-    cdef int plan(self, uint64_t size, list sizes, bytes head) except -1:
-        """Sets `target` and `outcome` for a message with parts of these sizes."""
+    cdef Buffers plan(self, uint64_t size, list sizes, bytes head):
+        """Makes or chooses the target for a message with parts of these sizes."""
         cdef Buffers target = Buffers.__new__(Buffers)
-        cdef Buffers given = self.given
         cdef size_t index
-        argument = self.argument
+        with cython.critical_section(self):  # another thread may be cancelling it
+            if self.settled:
+                raise cancelled_error()
+            argument, spans = self.argument, self.given.spans() if self.given is not None else []
         if self.form == WHOLE:
             outcome = buffers = new_bytearray(size)
         elif self.form == PARTS:
@@ -83,22 +86,23 @@ cdef class Receiving(ChannelOperation):
             buffers += [bytearray(item) if type(item) is int else item for item in targets]
         else:
             outcome, buffers = sizes, ()
-            if <size_t>len(sizes) > given.count:
+            if len(sizes) > len(spans):
                 raise ValueError(
-                    f"the message has {len(sizes)} parts but there are {given.count} buffers; "
+                    f"the message has {len(sizes)} parts but there are {len(spans)} buffers; "
                     "it is still queued"
                 )
-            for index in range(len(sizes)):
-                if sizes[index] > given.held[index].view.len:
-                    raise too_small(sizes[index], given.held[index].view.len, f"part {index} of ")
-                if not add_segment(&target.segments, <char*>given.held[index].view.buf,
-                                   sizes[index]):
+            for index, (start, room) in enumerate(spans[:len(sizes)]):
+                if sizes[index] > room:
+                    raise too_small(sizes[index], room, f"part {index} of ")
+                if not add_segment(&target.segments, <char*><size_t>start, sizes[index]):
                     raise MemoryError
         target.add_all(buffers, WRITABLE)
         if target.segments.size != size:
             raise ValueError(f"the message has {size} bytes, which is not what was expected")
-        self.target, self.outcome = target, outcome
-        return 0
+        with cython.critical_section(self):
+            if not self.settled:
+                self.target, self.outcome = target, outcome
+        return target
 
     cdef object contents(self):
         cdef Message* message = self.receive.message
@@ -123,7 +127,11 @@ cdef class Receiving(ChannelOperation):
 
     cdef int settle(self) except -1:
         """Gives a finished receive its value or its error. Ctrl-C leaves that to be done again."""
-        while exchange(&self.busy, True):  # another thread is at it
+        cdef uint64_t thread = PyThread_get_thread_ident()
+        while not compare_and_swap(&self.busy, 0, thread):
+            if load_acquire(&self.busy) == thread:  # a signal handler or a finalizer has come in
+                return 0
+            self.channel.check_owner()
             with nogil:
                 sched_yield()
         try:
@@ -167,20 +175,23 @@ cdef class Receiving(ChannelOperation):
         if self.receive.message != NULL:
             free_message(self.receive.message)
             self.receive.message = NULL
-        self.settled = True
         if broken:
             self.error = blamed(channel.peer, self.error)
             store_release(&channel.failure_raised, True)
-        if self.given is not None:
-            self.given.release()
-        if self.target is not None:
-            self.target.release()
-        self.argument = self.outcome = self.failure = None
+        with cython.critical_section(self):
+            self.settled = True
+            if self.given is not None:
+                self.given.release()
+            if self.target is not None:
+                self.target.release()
+            self.argument = self.outcome = self.failure = None
         channel.reap()
         return 0
 
     cpdef result(self):
         self.settle()
+        if not self.settled:
+            raise RuntimeError("this thread is already taking the result of this operation")
         if self.ticket.status == SUCCEEDED and self.error is None:
             if self.form == FOUND:
                 return self.ticket.detail[1], self.ticket.detail[0]
@@ -214,7 +225,7 @@ cdef class Receiving(ChannelOperation):
         return stopped
 
     def give_back(self):
-        if not self.settled:
+        if not self.settled and not load_acquire(&self.busy):
             self.error = cancelled_error()
             self.conclude(False)
 
@@ -242,7 +253,9 @@ cdef object too_small(uint64_t size, uint64_t room, str part):
 
 
 cdef Receiving post(Channel channel, uint64_t tag, Form form, argument, bint holds):
-    """One that `holds` has a caller that waits for it at once, and so makes its plan."""
+    """With `holds`, the caller waits for it now, and makes its plan if it needs one. The next
+    receive of its tag then gets nothing until that caller has taken its result.
+    """
     cdef Receiving receiving = Receiving.__new__(Receiving)
     cdef Receive* receive = &receiving.receive
     cdef Gil gil = Gil(NULL, holds)
@@ -277,8 +290,9 @@ cdef Receiving post(Channel channel, uint64_t tag, Form form, argument, bint hol
     return receiving
 
 
-def start_receive(Channel channel, tag, Form form, argument=None, bint holds=False):
-    return post(channel, check_tag(tag), form, argument, holds)
+def start_receive(wrapper, Channel channel, tag, Form form, argument):
+    """Gives it to the application's `Operation` in the same step, lest Ctrl-C orphan it."""
+    wrapper._operation = post(channel, check_tag(tag), form, argument, False)
 
 
 def start_reserved_receive(Channel channel, number):
@@ -343,11 +357,11 @@ cdef int make_plan(Receiving receiving, Outline* outline) except -1:
         sizes = [(<uint64_t*>outline.head)[index] for index in range(outline.parts)]
         if outline.parts < 0:
             sizes = [outline.size]
-        receiving.plan(outline.size, sizes, outline.head[table:outline.head_size])
-        target, number = receiving.target, outline.number
-        segments = &target.segments
+        target = receiving.plan(outline.size, sizes, outline.head[table:outline.head_size])
+        segments, number = &target.segments, outline.number
     except Exception as error:
-        receiving.failure = error.with_traceback(None)
+        with cython.critical_section(receiving):
+            receiving.failure = error.with_traceback(None)
         failed, number = True, outline.number
     finally:
         free(outline.head)

@@ -43,6 +43,10 @@ cdef unsigned started = 0  # the generation that has a background thread
 cdef bint awaits_status = False
 
 
+def plan_for(Channel channel):
+    make_plans(channel)
+
+
 @cython.final
 cdef class Channels:
     """Keeps each channel from its opening until it is retired. It runs on the service thread."""
@@ -65,6 +69,7 @@ cdef class Channels:
         exiting.watch_threads()
         channels[<uint64_t><void*>channel] = channel
         self.count += 1
+        channel.make_plans = plan_for
         channel.opened.stream.on_change = (<object>channel).refresh
         watchers.schedule(&watchers.agenda.new, &channel.member, <void*>channel, TICK)
         channel.enter(&gil)
@@ -98,9 +103,12 @@ cdef class Channels:
             if address == NULL:
                 return
             channel = <Channel>address
-            make_plans(channel)
-            if retired:
-                self.retire(channel)
+            try:
+                make_plans(channel)
+                if retired:
+                    self.retire(channel)
+            except Exception:  # the others would never be asked for again
+                log.exception("%s: internal error", channel.peer)
         self.reactor.call_soon(self.dispatch)
 
     cdef int retire(self, Channel channel) except -1:

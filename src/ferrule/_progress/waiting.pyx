@@ -16,7 +16,9 @@ from ferrule._base.native cimport compare_and_swap, exchange, monotonic
 from ferrule._base.system cimport POLLIN, pollfd, ppoll, thread_id
 from ferrule._base.threads cimport Gil, drop_gil, take_gil
 from ferrule._progress.channel cimport Channel, ChannelOperation
-from ferrule._progress.ownership cimport HANDED_OVER, THREAD, THREAD_PARKS, THREAD_POLLS
+from ferrule._progress.ownership cimport (
+    BACKGROUND, HANDED_OVER, THREAD, THREAD_PARKS, THREAD_POLLS,
+)
 from ferrule._progress.policy cimport note_woken
 from ferrule._progress.polling cimport (
     FINISHED, IDLE, NEEDS_PYTHON, OUT_OF_TIME, Outcome, Thread, Wait, Waiting, any_finished,
@@ -111,7 +113,7 @@ cdef Outcome park(Wait* wait, bint takes_over, bint* owned) noexcept nogil:
     if watcher == NULL or subscriptions == NULL:
         free(subscriptions)
         usleep(<unsigned>(1e6 * NAP_WITHOUT_DESCRIPTORS))
-        return NEEDS_PYTHON
+        return OUT_OF_TIME if monotonic() >= wait.deadline else NEEDS_PYTHON
     exchange(&watcher.waker.state, AWAKE)
     for index in range(wait.count):
         subscribe(
@@ -169,6 +171,8 @@ cdef int wait_for(Waiting waiting) except -1:
     while poll_and_park(&waiting.wait) == NEEDS_PYTHON:
         waiting.make_plans()
         PyErr_CheckSignals()
+        for index in range(waiting.wait.channel_count):  # a handler may have forked
+            (<Channel>waiting.wait.channels[index]).check_owner()
     for index in range(waiting.wait.channel_count):
         (<Channel>waiting.wait.channels[index]).reap()
     return 0
@@ -200,33 +204,35 @@ cpdef bint wait(Operation operation, double limit) except -1:
 
 def wait_any(list operations, double limit):
     """Until one has finished or `limit` seconds have passed."""
-    cdef Operation operation
-    for operation in operations:
-        if operation.is_finished():
-            return
-    if operations:
+    if operations:  # which takes a turn even if one has finished, so that the rest get on
         wait_for(waiting_for_any(operations, limit))
 
 
 def pick_finished(list given, list operations, double limit):
     """The items of `given` whose operations have finished, after a wait for any of them."""
     cdef Operation operation
-    cdef Channel channel
-    cdef Gil gil = Gil(NULL, False)
-    picked = []
+    picked, channels = [], {}
     for index, operation in enumerate(operations):
         if operation.is_finished() and operation.done():
             picked.append(given[index])
-            if isinstance(operation, ChannelOperation):  # it is likely to be busy again
-                channel = (<ChannelOperation>operation).channel
-                if limit and channel.generation == generation and channel.try_enter(&gil):
-                    attend(channel, this_thread(), True)
-                    channel.attended = True
-                    channel.leave()
-                    take_gil(&gil)
+            if limit and isinstance(operation, ChannelOperation):
+                channels[(<ChannelOperation>operation).channel] = None
     if operations and not picked:
         raise TimeoutError(f"none of {len(given)} operations ended within {limit:g} s")
+    for channel in channels:
+        take_over(channel)
     return picked
+
+
+cdef void take_over(Channel channel) noexcept:
+    """It is likely to be busy again, so the next wait should poll it."""
+    cdef Gil gil = Gil(NULL, False)
+    if channel.generation == generation and channel.try_enter(&gil):
+        if channel.owner == BACKGROUND and not channel.session.is_busy():
+            attend(channel, this_thread(), True)
+            channel.attended = True
+        channel.leave()
+        take_gil(&gil)
 
 
 cdef object conclude(Operation operation, double limit):

@@ -18,7 +18,7 @@ cdef class Budget:
 
     cdef bint charge(self, uint64_t cost) noexcept nogil
     cdef void refund(self, uint64_t cost) noexcept nogil
-    cdef void on_release(self, uint64_t amount) noexcept nogil
+    cdef void pass_through(self, uint64_t cost) noexcept nogil
     cdef bint add_unpaid(self, Message* message, bint counted) noexcept nogil
     cdef void request(self, Message* message, uint64_t limit) noexcept nogil
     cdef void forget(self, Message* message) noexcept nogil

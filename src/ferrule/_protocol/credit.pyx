@@ -33,9 +33,10 @@ cdef class Budget:
         elif not self.link.stream.resets:
             self.give_back_if_due()
 
-    cdef void on_release(self, uint64_t amount) noexcept nogil:
-        if self.charge(amount):
-            self.refund(amount)
+    cdef void pass_through(self, uint64_t cost) noexcept nogil:
+        """For credit that the sender has spent or released, and that nothing here holds."""
+        if self.charge(cost):
+            self.refund(cost)
 
     cdef bint add_unpaid(self, Message* message, bint counted) noexcept nogil:
         if counted and self.unpaid == MAX_UNPAID:

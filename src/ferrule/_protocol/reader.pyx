@@ -77,8 +77,7 @@ cdef class Reader:
         self.link.stream.consume(HEADER_SIZE + size + 1)
         self.heard += HEADER_SIZE + size + 1
         self.inbox.count(tag, size, 1)
-        if self.inbox.budget.charge(cost_of(size, -1)):
-            self.inbox.budget.refund(cost_of(size, -1))
+        self.inbox.budget.pass_through(cost_of(size, -1))
 
     cdef bint is_stalled(self) noexcept nogil:
         if self.phase != BODY or self.incoming.kind != MESSAGE:
@@ -292,7 +291,7 @@ cdef class Reader:
         elif kind == frames.CREDIT:
             self.outbox.on_credit(word)
         elif kind == frames.RELEASE:
-            self.inbox.budget.on_release(word)
+            self.inbox.budget.pass_through(word)
         elif kind == frames.HELD:
             self.inbox.on_held(word)
         elif kind == frames.NONE_HELD:

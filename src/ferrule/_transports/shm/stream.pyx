@@ -16,7 +16,7 @@ from posix.mman cimport (
 from posix.uio cimport iovec
 
 from ferrule._base.descriptors cimport close_descriptor, generation, own_descriptor
-from ferrule._base.native cimport full_fence, load_acquire, store_release
+from ferrule._base.native cimport full_fence, load_acquire, prefetch_for_write, store_release
 from ferrule._base.system cimport MSG_DONTWAIT, POLLIN, is_passing, recv
 from ferrule._protocol.stream cimport BROKEN, LOST, set_cause
 from ferrule._transports.shm.layout cimport BULK, FOR_INPUT, FOR_ROOM, INLINE, SLOTS, Slot, wake
@@ -28,6 +28,7 @@ cdef enum:
     MAX_RECORD = (32 << 10) + UNIT  # so that the reader copies one while the writer copies the next
     REPORT_SLOTS = SLOTS // 8
     REPORT_BULK = BULK // 8
+    LOOK_AHEAD = 4
 
 
 cdef inline size_t in_units(size_t size) noexcept nogil:
@@ -97,6 +98,11 @@ cdef class ShmStream(Stream):
             written += size
         if written:
             wake(self.theirs, self.fd, FOR_INPUT)
+            if self.slots_written + LOOK_AHEAD < self.slots_free_until:
+                # Or the fence in `wake` would wait for these lines on a later write.
+                slot = &self.ours.slots[(self.slots_written + LOOK_AHEAD) % SLOTS]
+                prefetch_for_write(slot)
+                prefetch_for_write(<char*>slot + sizeof(Slot) // 2)
         return written
 
     cdef size_t peek(self, char** data) noexcept nogil:
