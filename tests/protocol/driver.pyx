@@ -47,7 +47,7 @@ cdef class Side:
     cdef leave(self):
         cdef Ticket* ticket
         cdef Call call
-        self.session.settle()
+        self.session.write_pending()
         while (ticket := <Ticket*>pop(&self.session.link.finished)) != NULL:
             call = <Call>ticket.operation
             self.calls.remove(call)
@@ -68,13 +68,13 @@ cdef class Side:
 
     def take_at_once(self, tag):
         """The number and bytes of a message that needs no operation, or None."""
-        cdef Message* message = self.session.inbox.peek_whole(tag)
+        cdef Message* message = self.session.inbox.peek_complete(tag)
         cdef Py_ssize_t size
         cdef char* data
         taken = None
         if message != NULL:
             taken = message.number, message.memory[:message.size] if message.size else b""
-            self.session.inbox.take_whole(message)
+            self.session.inbox.take_complete(message)
         elif self.session.state < DRAINING:
             if (size := self.session.reader.peek_eager(tag, &data)) >= 0:
                 self.session.inbox.last_number += 1
@@ -144,7 +144,7 @@ cdef class Side:
         cdef Session session = self.session
         return [
             session.outbox.unpaid, session.outbox.payable, session.outbox.announced.count,
-            session.outbox.lines.count, session.writer.offered, session.inbox.budget.unpaid,
+            session.outbox.tag_queues.count, session.writer.offered, session.inbox.budget.unpaid,
             session.inbox.seeks, session.reader.transfers.count, session.reader.open_messages,
             session.regions.asked, session.regions.blocks, session.accessor.asked.count,
             session.accessor.blocks_asked, session.accessor.direct, session.is_midway(),
@@ -200,7 +200,7 @@ cdef class Sending(Call):
         self.send.parts = len(sizes) if in_parts else -1
         self.send.transfer.source = &self.buffers.segments
         if self.track(side, &self.own_ticket):
-            side.session.inbox.budget.give_back_if_due()
+            side.session.inbox.budget.return_credit_if_due()
             side.session.outbox.add(&self.send)
         side.leave()
 
@@ -301,7 +301,7 @@ cdef class Receiving(Call):
         return data
 
     def give_back(self):
-        self.side.session.inbox.give_back(&self.receive)
+        self.side.session.inbox.requeue(&self.receive)
         self.side.leave()
 
 

@@ -107,6 +107,9 @@ class Connection(ConnectionBase, Sender, Closing):
         Sender.__init__(self, channel)
         ConnectionBase.__init__(self, channel)
 
+    # `send` is inherited from the compiled `Sender`. A receive reaches `Receiver.__getitem__` by a
+    # subscript, since Ctrl-C could drop the result of a call.
+
     def recv(self, *, tag: int = 0, timeout: float | None = None) -> bytearray:
         """Returns the next message with this tag. A timeout loses nothing."""
         return self._whole[None:tag:timeout]

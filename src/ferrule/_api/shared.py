@@ -234,7 +234,7 @@ class RequestBase(Generic[C]):
         return self._request.peer_address
 
     def _claim(self, private_data: Buffer, limit: int) -> bytes:
-        self._request.listener.reactor.check_owner()
+        self._request.listener.reactor.check_not_forked()
         data = check_private_data(private_data, limit)
         if self._answer is not None and self._answer.error is None:
             raise Error(f"the request from {self.peer_address} has been answered already")

@@ -204,7 +204,8 @@ cdef class Buffers:
 
     cdef list spans(self):
         """The address and the size of each."""
-        return [(<size_t>self.held[at].view.buf, self.held[at].view.len) for at in range(self.count)]
+        cdef Held* held = self.held
+        return [(<size_t>held[at].view.buf, held[at].view.len) for at in range(self.count)]
 
     cdef int note_written(self) except -1:
         for tensor in self.tensors or ():

@@ -4,11 +4,12 @@ Left open, they would hide the parent's death from its peers. Closed later, thei
 then be the application's.
 """
 
-from libc.errno cimport ENOMEM, errno
+from libc.errno cimport ENOMEM
 from libc.stdlib cimport realloc
 from libc.string cimport memset
 from posix.unistd cimport close
 
+from ferrule._base.native cimport set_errno
 from ferrule._base.threads cimport Mutex, lock, unlock
 
 
@@ -25,7 +26,7 @@ generation = 1  # so that a Descriptor of zeros is nobody's
 
 cdef Descriptor own_descriptor(int fd) noexcept nogil:
     """Takes what a system call returned. If the result has no `fd`, errno says why."""
-    global owned, capacity, errno
+    global owned, capacity
     cdef char* grown
     if fd < 0:
         return Descriptor(-1, generation)
@@ -39,7 +40,8 @@ cdef Descriptor own_descriptor(int fd) noexcept nogil:
         owned[fd] = True
     else:
         close(fd)
-        fd, errno = -1, ENOMEM
+        fd = -1
+        set_errno(ENOMEM)
     unlock(&mutex)
     return Descriptor(fd, generation)
 

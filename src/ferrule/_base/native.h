@@ -1,5 +1,6 @@
-/* Atomics and the clock, which Cython has no words for. */
+/* Atomics, errno and the clock, which Cython has no words for. */
 #pragma once
+#include <errno.h>
 #include <stdint.h>
 #include <time.h>
 
@@ -32,6 +33,8 @@ static inline void cpu_relax(void) {
     __asm__ volatile("yield");
 #endif
 }
+
+static inline void set_errno(int error) { errno = error; }
 
 static inline double monotonic(void) {
     struct timespec now;

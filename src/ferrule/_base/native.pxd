@@ -10,4 +10,5 @@ cdef extern from "native.h" nogil:
     void full_fence()
     void prefetch_for_write(void* line)
     void cpu_relax()
+    void set_errno(int error)
     double monotonic()

@@ -193,7 +193,7 @@ cdef object same_length(str name, values, size_t count):
 
 def start_access(Channel channel, key, buffer, offset, bint writing):
     cdef Accessing accessing = Accessing.__new__(Accessing)
-    channel.check_owner()
+    channel.check_not_forked()
     try:
         accessing.block.start = check_count("offset", offset, 0)
         accessing.prepare(key, [buffer], writing)
@@ -210,7 +210,7 @@ def start_access(Channel channel, key, buffer, offset, bint writing):
 def start_batch(Channel channel, key, offsets, size, buffers, at, notify, tag, bint writing):
     cdef Accessing accessing = Accessing.__new__(Accessing)
     cdef uint64_t number = check_tag(tag)
-    channel.check_owner()
+    channel.check_not_forked()
     accessing.is_batch = True
     try:
         accessing.prepare(key, buffers, writing)
@@ -262,7 +262,7 @@ def expose(Channel channel, buffers, bint writable):
     cdef Exposure exposure = Exposure.__new__(Exposure)
     cdef Gil gil = Gil(NULL, False)
     cdef bint started
-    channel.check_owner()
+    channel.check_not_forked()
     exposure.key, exposure.buffers = os.urandom(sizeof(Key)), Buffers.__new__(Buffers)
     try:
         exposure.buffers.add_all(buffers, CONTIGUOUS | (WRITABLE if writable else READABLE))

@@ -20,8 +20,8 @@ from ferrule._base.native cimport (
 )
 from ferrule._base.system cimport POLLIN, is_ready, sched_yield
 from ferrule._base.threads cimport lock, pthread_mutex_timedlock, unlock
-from ferrule._progress.channel cimport SHORT_TICK, TICK, Channel
-from ferrule._progress.ownership cimport BACKGROUND, CALLER, HANDED_OVER, LOOP
+from ferrule._progress.channel cimport SHORT_DELAY, TAKEOVER_DELAY, Channel
+from ferrule._progress.ownership cimport BACKGROUND, CALLER, TO_BACKGROUND, LOOP
 from ferrule._progress.watchers cimport (
     Watcher, agenda, ask_python, cancel_due, schedule, set_timer,
 )
@@ -101,7 +101,7 @@ cdef void serve(Channel channel, bint woken) noexcept nogil:
             channel.session.progress(woken, NULL)
         channel.leave()
     elif not woken:
-        schedule(&agenda.scheduled, &channel.scheduled, <void*>channel, SHORT_TICK)
+        schedule(&agenda.scheduled, &channel.scheduled, <void*>channel, SHORT_DELAY)
 
 
 cdef void serve_due(Watcher* watcher) noexcept nogil:
@@ -149,21 +149,24 @@ cdef void run_timers(double now) noexcept nogil:
 cdef void visit(Channel channel, double now) noexcept nogil:
     """Takes over from a caller that has stayed away, and sends what was held back."""
     cdef double delay
+    cdef bint corked
     if not channel.try_enter(NULL):
-        schedule(&agenda.scheduled, &channel.scheduled, <void*>channel, channel.visit_delay or TICK)
+        delay = channel.visit_delay or TAKEOVER_DELAY
+        schedule(&agenda.scheduled, &channel.scheduled, <void*>channel, delay)
         return
     if channel.disconnected:
         unlock(&channel.mutex)
         retire(channel)
         return
-    delay = SHORT_TICK if channel.sleepers else TICK
-    channel.visit_delay = SHORT_TICK if channel.link.corked or channel.link.stream.corked else delay
+    delay = SHORT_DELAY if channel.sleepers else TAKEOVER_DELAY
+    corked = channel.link.corked or channel.link.stream.corked
+    channel.visit_delay = SHORT_DELAY if corked else delay
     channel.scheduled_within = channel.link.corked = 0
     channel.link.stream.progress(False)
     if channel.attended:
         channel.attended, channel.attended_at = False, now
     if channel.owner == CALLER and now - channel.attended_at >= 0.9 * delay:
-        channel.move(HANDED_OVER, NULL)
+        channel.move(TO_BACKGROUND, NULL)
     elif channel.owner == CALLER:
         channel.schedule(delay)
     channel.leave()
@@ -215,7 +218,7 @@ cdef void tick(Channel channel, double now, bint relieves) noexcept nogil:
         return
     channel.next_tick = now + channel.tick_interval - SWEEP / 2
     if channel.owner == LOOP and channel.watcher.held_up:
-        channel.move(HANDED_OVER, NULL)
+        channel.move(TO_BACKGROUND, NULL)
     channel.session.tick(now)
     channel.leave()
 
@@ -238,8 +241,8 @@ cdef bint see_off(Channel channel, double now) noexcept nogil:
         return False
     if not channel.delivered_at:
         channel.session.close(NULL, leaving.reason if leaving.failed else NULL)
-        channel.move(HANDED_OVER, NULL)
-        channel.session.settle()
+        channel.move(TO_BACKGROUND, NULL)
+        channel.session.write_pending()
     if channel.session.state != OVER:
         delivery = count_taken(channel.session)
         if delivery != channel.delivery or not channel.delivered_at:

@@ -11,7 +11,7 @@ from ferrule._protocol.session cimport Session
 from ferrule._protocol.stream cimport Cause
 
 
-cdef double TICK, SHORT_TICK
+cdef double TAKEOVER_DELAY, SHORT_DELAY
 cdef dict channels  # by address: those that have not been retired
 
 
@@ -70,7 +70,7 @@ cdef class Channel:
     cdef void watch(self) noexcept nogil
     cdef void unwatch(self) noexcept nogil
     cdef void schedule(self, double delay) noexcept nogil
-    cdef int check_owner(self) except -1
+    cdef int check_not_forked(self) except -1
     cdef int reap(self) except -1
     cdef object error_for(self, Cause* cause)
     cpdef release_buffers(self)

@@ -23,7 +23,7 @@ from ferrule._base.native cimport (
 from ferrule._base.threads cimport drop_gil, lock, take_gil, try_lock, unlock
 from ferrule._progress cimport watchers
 from ferrule._progress.ownership cimport (
-    BACKGROUND, CALLER, HANDED_OVER, THREAD, UNCHANGED, owner_after,
+    BACKGROUND, CALLER, TO_BACKGROUND, THREAD, UNCHANGED, owner_after,
 )
 from ferrule._protocol cimport stream as causes
 from ferrule._protocol.frames cimport MAX_REASON
@@ -39,8 +39,8 @@ from ferrule._base.operation import cancelled_error
 cdef enum:
     LOCK_SPINS = 100  # outlast a short call, which is cheaper than giving up the GIL
 
-TICK = 2e-3  # how long a caller may stay away
-SHORT_TICK = 200e-6  # while others depend on it, or written bytes are held back
+TAKEOVER_DELAY = 2e-3  # how long a caller may stay away
+SHORT_DELAY = 200e-6  # while others depend on it, or written bytes are held back
 channels = {}
 
 
@@ -89,9 +89,9 @@ cdef class Channel:
         return True
 
     cdef void leave(self) noexcept nogil:
-        """Has whatever the holder has changed seen to, by the holder or by the owner."""
+        """Writes pending frames, completes finished operations, arms the owner, and unlocks."""
         cdef bint needs_plan
-        self.session.settle()
+        self.session.write_pending()
         if first(&self.link.finished) != NULL:
             self.publish()
         needs_plan = first(&self.session.inbox.unplanned) != NULL
@@ -99,16 +99,16 @@ cdef class Channel:
             if needs_plan:
                 store_release(&self.needs_last_plans, True)
         elif self.session.state == OVER:
-            self.move(HANDED_OVER, NULL)
+            self.move(TO_BACKGROUND, NULL)
             self.unwatch()
             self.session.stream.disconnect()
-            self.schedule(SHORT_TICK)
+            self.schedule(SHORT_DELAY)
             self.disconnected = True
         else:
             if self.owner != CALLER:
                 self.watch()
             if self.link.corked or self.session.stream.corked:
-                self.schedule(SHORT_TICK)
+                self.schedule(SHORT_DELAY)
             store_release(
                 &self.needs_ticks,
                 needs_plan or self.session.state != OPEN or self.session.inbox.planning,
@@ -141,7 +141,7 @@ cdef class Channel:
             return
         if owner == CALLER:
             watcher, self.caller = NULL, who
-            self.schedule(SHORT_TICK if self.sleepers else TICK)
+            self.schedule(SHORT_DELAY if self.sleepers else TAKEOVER_DELAY)
         elif owner == BACKGROUND:
             watcher = watchers.agenda.watcher
         if watcher != self.watcher:
@@ -187,7 +187,7 @@ cdef class Channel:
 
     # With the GIL
 
-    cdef int check_owner(self) except -1:
+    cdef int check_not_forked(self) except -1:
         if self.generation != generation:
             raise errors.inherited_error()
         return 0
@@ -291,7 +291,7 @@ cdef class Channel:
     cpdef refresh(self):
         """A turn for a caller that only looks, and so does not take over."""
         cdef Gil gil = Gil(NULL, False)
-        self.check_owner()
+        self.check_not_forked()
         self.enter(&gil)
         self.session.progress(False, NULL)
         self.leave()
@@ -304,7 +304,7 @@ cdef class Channel:
         cdef Gil gil = Gil(NULL, False)
         cdef bytes text = None if failure is None else encode_reason(failure)
         cdef char* farewell = NULL if text is None else <char*>text
-        self.check_owner()
+        self.check_not_forked()
         closing.knows_failure = load_acquire(&self.failure_raised)
         closing.track(self, &closing.close.ticket)
         self.enter(&gil)
@@ -322,7 +322,7 @@ cdef class Channel:
         if self.generation == generation:
             self.enter(&gil)
             self.session.close(NULL, farewell)
-            self.move(HANDED_OVER, NULL)
+            self.move(TO_BACKGROUND, NULL)
             self.leave()
             take_gil(&gil)
             self.reap()
@@ -335,7 +335,7 @@ cdef class Channel:
         if self.generation == generation:
             self.enter(&gil)
             self.session.abort(data, size)
-            self.move(HANDED_OVER, NULL)
+            self.move(TO_BACKGROUND, NULL)
             self.leave()
             take_gil(&gil)
             self.reap()
@@ -415,7 +415,7 @@ cdef class ChannelOperation(Operation):
         cdef Gil gil = Gil(NULL, False)
         cdef bint stopped = False
         if not self.is_finished():
-            self.channel.check_owner()
+            self.channel.check_not_forked()
             self.channel.enter(&gil)
             if self.ticket.status == PENDING:
                 self.stop()

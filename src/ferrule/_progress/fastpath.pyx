@@ -24,6 +24,7 @@ from ferrule._progress.timeslice cimport slice_end, slice_left
 from ferrule._progress.waiting cimport check_timeout, finish
 from ferrule._protocol.frames cimport MAX_EAGER
 from ferrule._protocol.message cimport Message
+from ferrule._protocol.reader cimport EMPTY, NEEDS_OPERATION
 from ferrule._protocol.session cimport DRAINING
 
 from ferrule._base.operation import finished
@@ -32,10 +33,6 @@ from ferrule._base.operation import finished
 cdef extern from "Python.h":
     PyObject* new_bytearray "PyByteArray_FromStringAndSize" (char* data, Py_ssize_t size)
     void PyErr_Clear()
-
-cdef enum:
-    EMPTY = -1  # only input is lacking
-    NEEDS_OPERATION = -2
 
 cdef object ZERO = 0
 cdef object NO_BUFFER = object()
@@ -74,11 +71,11 @@ cdef inline Py_ssize_t take_once(Channel channel, uint64_t tag, Py_buffer* view,
     if gil.saved != NULL or channel.session.aborted:
         pass
     elif channel.session.inbox.mailboxes.count and (
-        message := channel.session.inbox.peek_whole(tag)
+        message := channel.session.inbox.peek_complete(tag)
     ) != NULL:
         if message.size <= MAX_EAGER and land(message.memory, message.size, view, made):
             size = message.size
-            channel.session.inbox.take_whole(message)
+            channel.session.inbox.take_complete(message)
             if attends:  # so that the queue runs dry, and messages come straight from the stream
                 attend(channel, this_thread(), True)
     elif channel.session.state < DRAINING:
@@ -104,7 +101,7 @@ cdef object take(Channel channel, uint64_t tag, buffer, double limit, bint is_ta
     cdef PyObject* made = NULL
     cdef Py_ssize_t size
     cdef double deadline = INFINITY
-    channel.check_owner()
+    channel.check_not_forked()
     if buffer is not NO_BUFFER:
         if not is_plain(buffer):
             return None

@@ -18,7 +18,7 @@ from ferrule._base.operation cimport Operation
 from ferrule._base.threads cimport Gil, lock, take_gil, unlock
 from ferrule._progress.channel cimport channels
 from ferrule._progress.ownership cimport (
-    CALLER, HANDED_OVER, LAST_TASK_RESUMES, LOOP, TASK_PARKS,
+    CALLER, TO_BACKGROUND, LAST_TASK_RESUMES, LOOP, TASK_PARKS,
 )
 from ferrule._progress.policy cimport note_woken
 from ferrule._progress.polling cimport Wait, this_thread
@@ -152,12 +152,12 @@ cdef bint serve(Channel channel, Watcher* watcher, bint woken, Gil* gil) noexcep
             moves = channel.session.moves
             channel.session.progress(woken, NULL)
             woken = False
-            if channel.session.moves == moves or channel.link.handed_over:
+            if channel.session.moves == moves or channel.link.end_turn:
                 break
             if not channel.session.is_midway():
                 break
         if channel.session.is_serving():
-            channel.move(HANDED_OVER, NULL)
+            channel.move(TO_BACKGROUND, NULL)
     elif channel.poller == watcher:  # no task has come back for it
         channel.unwatch()
     needs_plan = first(&channel.session.inbox.unplanned) != NULL
@@ -171,7 +171,7 @@ cdef void park_on(Channel channel, Watcher* watcher, Gil* gil) noexcept nogil:
     if not channel.session.is_serving():
         channel.move(TASK_PARKS, watcher)
     elif channel.owner == CALLER:
-        channel.move(HANDED_OVER, NULL)
+        channel.move(TO_BACKGROUND, NULL)
     channel.leave()
 
 

@@ -11,7 +11,7 @@ cdef enum Move:
     THREAD_PARKS
     TASK_PARKS
     LAST_TASK_RESUMES
-    HANDED_OVER
+    TO_BACKGROUND
 
 
 cdef Owner owner_after(Move move, Owner owner) noexcept nogil

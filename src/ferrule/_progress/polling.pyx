@@ -14,7 +14,7 @@ from ferrule._base.system cimport sched_yield
 from ferrule._base.threads cimport drop_gil, take_gil
 from ferrule._progress cimport receives
 from ferrule._progress.channel cimport ChannelOperation
-from ferrule._progress.ownership cimport CALLER, HANDED_OVER, LOOP, TASK_POLLS, THREAD_POLLS
+from ferrule._progress.ownership cimport CALLER, TO_BACKGROUND, LOOP, TASK_POLLS, THREAD_POLLS
 from ferrule._progress.policy cimport note_giving_up, note_hit, note_yield, should_yield, spin_time
 from ferrule._progress.timeslice cimport loop_wanted
 from ferrule._protocol.session cimport OPEN
@@ -83,7 +83,7 @@ cdef Waiting waiting_for(Operation operation, double limit):
     wait.operations, wait.count, wait.channels = &waiting.only_operation, 1, &waiting.only_channel
     if isinstance(operation, ChannelOperation):
         channel = (<ChannelOperation>operation).channel
-        channel.check_owner()
+        channel.check_not_forked()
         waiting.only_channel, wait.channel_count, wait.spin = <void*>channel, 1, channel.spin
         wait.until = (<ChannelOperation>operation).ticket
     return waiting
@@ -105,7 +105,7 @@ cdef Waiting waiting_for_any(list operations, double limit):
         wait.count += 1
         if isinstance(operation, ChannelOperation):
             channel = (<ChannelOperation>operation).channel
-            channel.check_owner()
+            channel.check_not_forked()
             if count <= FEW or not load_acquire(&channel.in_background):
                 channels[channel] = None
     for channel in channels:
@@ -251,7 +251,7 @@ cdef void end_wait(Wait* wait) noexcept nogil:
 
 cdef inline void hand_over_if_serving(Channel channel) noexcept nogil:
     if channel.owner == CALLER and channel.session.is_serving():
-        channel.move(HANDED_OVER, NULL)
+        channel.move(TO_BACKGROUND, NULL)
     channel.leave()
 
 

@@ -1,7 +1,8 @@
 """Starts receives and probes, makes the memory that large messages land in, and takes results.
 
-A finished receive owns its message until its caller has the result. Until then the message can go
-back to its queue, so that an interruption, or a dropped operation, loses nothing.
+A *plan* is the step, in Python, that makes or chooses the target of a receive once the size or the
+description of its message is known. A finished receive owns its message until its caller has the
+result. Until then the message can go back to its queue, so an interruption loses nothing.
 """
 
 cimport cython
@@ -131,7 +132,7 @@ cdef class Receiving(ChannelOperation):
         while not compare_and_swap(&self.busy, 0, thread):
             if load_acquire(&self.busy) == thread:  # a signal handler or a finalizer has come in
                 return 0
-            self.channel.check_owner()
+            self.channel.check_not_forked()
             with nogil:
                 sched_yield()
         try:
@@ -166,7 +167,7 @@ cdef class Receiving(ChannelOperation):
             if message != NULL and keeps:
                 channel.session.inbox.collect(&self.receive)
             elif message != NULL:
-                channel.session.inbox.give_back(&self.receive)
+                channel.session.inbox.requeue(&self.receive)
             if broken:
                 channel.session.aborted = True
                 set_cause(&channel.link.fault, BROKEN, why)
@@ -260,7 +261,7 @@ cdef Receiving post(Channel channel, uint64_t tag, Form form, argument, bint hol
     cdef Receive* receive = &receiving.receive
     cdef Gil gil = Gil(NULL, holds)
     cdef bint started
-    channel.check_owner()
+    channel.check_not_forked()
     if form == INTO or form == PARTS_INTO:
         receiving.given = Buffers.__new__(Buffers)
         try:
@@ -360,8 +361,9 @@ cdef int make_plan(Receiving receiving, Outline* outline) except -1:
         target = receiving.plan(outline.size, sizes, outline.head[table:outline.head_size])
         segments, number = &target.segments, outline.number
     except Exception as error:
+        failure = error.with_traceback(None)
         with cython.critical_section(receiving):
-            receiving.failure = error.with_traceback(None)
+            receiving.failure = failure
         failed, number = True, outline.number
     finally:
         free(outline.head)

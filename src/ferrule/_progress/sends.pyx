@@ -41,7 +41,7 @@ cdef class Sending(ChannelOperation):
         cdef Gil gil = Gil(NULL, False)
         cdef bint started
         try:
-            channel.check_owner()
+            channel.check_not_forked()
             check_size(channel, self.buffers.segments.size - table_size(parts))
         except BaseException:
             self.buffers.release()
@@ -51,7 +51,7 @@ cdef class Sending(ChannelOperation):
         self.track(channel, &self.own_ticket)
         channel.enter(&gil)
         if started := channel.session.state == OPEN:
-            channel.session.inbox.budget.give_back_if_due()
+            channel.session.inbox.budget.return_credit_if_due()
             channel.session.outbox.add(&self.send)
         else:
             channel.link.finish(self.ticket, NOT_OPEN)
@@ -107,12 +107,12 @@ cdef inline int send_eager(Channel channel, uint64_t tag, char* data, size_t siz
     cdef Eagerness outcome = NOT_EAGER
     if size > MAX_EAGER or size > channel.peer_max_message_size:
         return NOT_EAGER
-    channel.check_owner()
+    channel.check_not_forked()
     channel.enter(&gil)
     if channel.session.state == OPEN:
         outcome = channel.session.outbox.send_eager(tag, data, size, at_once, verdict)
         if channel.session.stream.resets:
-            channel.session.inbox.budget.give_back_if_due()
+            channel.session.inbox.budget.return_credit_if_due()
     channel.leave()
     take_gil(&gil)
     return outcome
@@ -297,7 +297,7 @@ def start_flush(Channel channel):
     cdef Flushing flushing = Flushing.__new__(Flushing)
     cdef Gil gil = Gil(NULL, False)
     cdef bint started
-    channel.check_owner()
+    channel.check_not_forked()
     flushing.track(channel, &flushing.flush.ticket)
     channel.enter(&gil)
     if started := channel.session.state == OPEN:

@@ -12,7 +12,7 @@ from ferrule._base.native cimport exchange, load_acquire
 from ferrule._base.threads cimport Gil, lock, take_gil, unlock
 from ferrule._progress cimport watchers
 from ferrule._progress.background cimport leaving, start_background
-from ferrule._progress.channel cimport TICK, Channel, channels
+from ferrule._progress.channel cimport TAKEOVER_DELAY, Channel, channels
 from ferrule._progress.receives cimport make_plans
 
 import logging
@@ -71,10 +71,10 @@ cdef class Channels:
         self.count += 1
         channel.make_plans = plan_for
         channel.opened.stream.on_change = (<object>channel).refresh
-        watchers.schedule(&watchers.agenda.new, &channel.member, <void*>channel, TICK)
+        watchers.schedule(&watchers.agenda.new, &channel.member, <void*>channel, TAKEOVER_DELAY)
         channel.enter(&gil)
         channel.attended = True
-        channel.schedule(TICK)
+        channel.schedule(TAKEOVER_DELAY)
         channel.leave()
         take_gil(&gil)
         if not self.freeing:

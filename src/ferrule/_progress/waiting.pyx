@@ -17,7 +17,7 @@ from ferrule._base.system cimport POLLIN, pollfd, ppoll, thread_id
 from ferrule._base.threads cimport Gil, drop_gil, take_gil
 from ferrule._progress.channel cimport Channel, ChannelOperation
 from ferrule._progress.ownership cimport (
-    BACKGROUND, HANDED_OVER, THREAD, THREAD_PARKS, THREAD_POLLS,
+    BACKGROUND, TO_BACKGROUND, THREAD, THREAD_PARKS, THREAD_POLLS,
 )
 from ferrule._progress.policy cimport note_woken
 from ferrule._progress.polling cimport (
@@ -89,7 +89,7 @@ cdef bint resume_on(Channel channel, Wait* wait, bint ready) noexcept nogil:
         if channel.idle_waits > MAX_IDLE_WAITS or (
             channel.sleepers and wait.until != NULL and wait.until.status
         ):
-            channel.move(HANDED_OVER, NULL)
+            channel.move(TO_BACKGROUND, NULL)
             channel.idle_waits = 0
         else:
             channel.move(THREAD_POLLS, wait.thread)
@@ -172,7 +172,7 @@ cdef int wait_for(Waiting waiting) except -1:
         waiting.make_plans()
         PyErr_CheckSignals()
         for index in range(waiting.wait.channel_count):  # a handler may have forked
-            (<Channel>waiting.wait.channels[index]).check_owner()
+            (<Channel>waiting.wait.channels[index]).check_not_forked()
     for index in range(waiting.wait.channel_count):
         (<Channel>waiting.wait.channels[index]).reap()
     return 0

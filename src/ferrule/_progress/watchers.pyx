@@ -12,7 +12,7 @@ from ferrule._base.epoll cimport (
     EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLLET, EPOLLIN, control, epoll_create1,
 )
 from ferrule._base.lists cimport append, first, init_list, is_linked, unlink
-from ferrule._base.native cimport add_atomically, monotonic
+from ferrule._base.native cimport add_atomically, monotonic, set_errno
 from ferrule._base.threads cimport lock, unlock
 
 
@@ -27,7 +27,6 @@ agenda = NULL
 
 cdef Watcher* new_watcher(bint with_epoll) noexcept nogil:
     """Returns NULL, with errno, if there are no descriptors. In its epoll set, 0 is no channel."""
-    global errno
     cdef Watcher* watcher = <Watcher*>calloc(1, sizeof(Watcher))
     cdef bint ready
     cdef int error
@@ -47,7 +46,7 @@ cdef Watcher* new_watcher(bint with_epoll) noexcept nogil:
         return watcher
     error = errno
     release(watcher)
-    errno = error
+    set_errno(error)
     return NULL
 
 

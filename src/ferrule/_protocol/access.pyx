@@ -165,7 +165,7 @@ cdef class Accessor:
             memcpy(body + sizeof(Key), access.blocks, size)
         if access.writing:
             access.data.source, access.data.serial = access.local, self.writer.last_serial
-            access.data.written = &self.written
+            access.data.done_list = &self.written
             self.writer.send(&access.data, access.local.size)
         return True
 

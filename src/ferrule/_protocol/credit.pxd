@@ -23,8 +23,8 @@ cdef class Budget:
     cdef void request(self, Message* message, uint64_t limit) noexcept nogil
     cdef void forget(self, Message* message) noexcept nogil
     cdef void pay(self) noexcept nogil
-    cdef void give_back(self) noexcept nogil
+    cdef void return_credit(self) noexcept nogil
 
-    cdef inline void give_back_if_due(self) noexcept nogil:
+    cdef inline void return_credit_if_due(self) noexcept nogil:
         if self.spare > self.limit // 4:
-            self.give_back()
+            self.return_credit()

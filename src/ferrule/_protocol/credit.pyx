@@ -31,7 +31,7 @@ cdef class Budget:
         if first(&self.payable) != NULL:
             self.pay()
         elif not self.link.stream.resets:
-            self.give_back_if_due()
+            self.return_credit_if_due()
 
     cdef void pass_through(self, uint64_t cost) noexcept nogil:
         """For credit that the sender has spent or released, and that nothing here holds."""
@@ -54,7 +54,7 @@ cdef class Budget:
         if limit == total_of(message):
             self.forget(message)
             self.pay()
-            self.give_back()
+            self.return_credit()
 
     cdef void forget(self, Message* message) noexcept nogil:
         """It no longer waits."""
@@ -76,9 +76,9 @@ cdef class Budget:
             message.incoming.allowed = total_of(message)
             self.link.frame(frames.REQUEST, message.incoming.serial, &message.incoming.allowed, 1)
         if paid:
-            self.give_back()
+            self.return_credit()
 
-    cdef void give_back(self) noexcept nogil:
+    cdef void return_credit(self) noexcept nogil:
         if self.spare and first(&self.payable) == NULL:
             self.link.frame(frames.CREDIT, self.spare)
             self.spare = 0

@@ -3,19 +3,19 @@
 from libc.stdint cimport uint32_t, uint64_t
 
 cdef enum:
-    EAGER = 1
-    ANNOUNCE = 2
-    REQUEST = 3
+    EAGER = 1  # a whole small message
+    ANNOUNCE = 2  # request to send; if it is paid for with credit, its data follows at once
+    REQUEST = 3  # clear to send
     DATA = 4
-    READ = 5
+    READ = 5  # the sender offers its addresses, for a zero-copy read
     READ_DONE = 6
-    END = 7
-    CREDIT = 8
-    RELEASE = 9
-    HELD = 10
+    END = 7  # commits or withdraws a transfer
+    CREDIT = 8  # to the sender
+    RELEASE = 9  # of unused credit, to the receiver
+    HELD = 10  # a send of this tag has no room to be announced
     NONE_HELD = 11
-    SEEK = 12
-    MISS = 13
+    SEEK = 12  # announce it all the same
+    MISS = 13  # there is no such send
     FLUSH = 14
     FLUSHED = 15
     CLOSE = 16
@@ -23,8 +23,8 @@ cdef enum:
     PING = 18
     GET = 19
     PUT = 20
-    OUTCOME = 21
-    EXPOSE = 22
+    OUTCOME = 21  # ends a get or a put
+    EXPOSE = 22  # a region may be reached directly
     REVOKE = 23
     REVOKED = 24
 

@@ -36,9 +36,9 @@ cdef class Inbox:
     cdef void post(self, Receive* receive) noexcept nogil
     cdef void stop(self, Receive* receive, Status status) noexcept nogil
     cdef void collect(self, Receive* receive) noexcept nogil
-    cdef void give_back(self, Receive* receive) noexcept nogil
-    cdef Message* peek_whole(self, uint64_t tag) noexcept nogil
-    cdef void take_whole(self, Message* message) noexcept nogil
+    cdef void requeue(self, Receive* receive) noexcept nogil
+    cdef Message* peek_complete(self, uint64_t tag) noexcept nogil
+    cdef void take_complete(self, Message* message) noexcept nogil
     cdef void count(self, uint64_t tag, uint64_t size, int step) noexcept nogil
     cdef Receive* begin_plan(self) noexcept nogil
     cdef bint end_plan(self, Receive* receive, uint64_t number, Segments* target,
@@ -49,7 +49,7 @@ cdef class Inbox:
     cdef void match(self, Mailbox* box) noexcept nogil
     cdef void bind(self, Message* message, Receive* receive) noexcept nogil
     cdef void unbind(self, Message* message) noexcept nogil
-    cdef void steer(self, Message* message) noexcept nogil
+    cdef void choose_destination(self, Message* message) noexcept nogil
     cdef void deliver(self, Message* message) noexcept nogil
     cdef void dequeue(self, Message* message) noexcept nogil
     cdef void finish(self, Receive* receive, Status status) noexcept nogil

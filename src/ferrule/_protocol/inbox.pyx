@@ -91,7 +91,7 @@ cdef class Inbox:
             box.holder, receive.box = NULL, NULL
             self.match(box)
 
-    cdef void give_back(self, Receive* receive) noexcept nogil:
+    cdef void requeue(self, Receive* receive) noexcept nogil:
         """The message of a finished receive goes back to its place in the queue."""
         cdef Message* message = receive.message
         cdef Mailbox* box = self.mailbox_for(receive.tag)
@@ -118,16 +118,16 @@ cdef class Inbox:
         self.count(message.tag, message.size, -1)
         self.match(box)
 
-    cdef Message* peek_whole(self, uint64_t tag) noexcept nogil:
+    cdef Message* peek_complete(self, uint64_t tag) noexcept nogil:
         """The message that a receive would get at once, if any."""
         cdef Mailbox* box = <Mailbox*>table_get(&self.mailboxes, tag)
         cdef Message* message
         if box == NULL or box.holder != NULL or first(&box.receives) != NULL:
             return NULL
         message = <Message*>first(&box.messages)
-        return message if message != NULL and message.whole else NULL
+        return message if message != NULL and message.complete else NULL
 
-    cdef void take_whole(self, Message* message) noexcept nogil:
+    cdef void take_complete(self, Message* message) noexcept nogil:
         self.count(message.tag, message.size, 1)
         self.dequeue(message)
         self.match(message.box)
@@ -158,7 +158,7 @@ cdef class Inbox:
         elif message != NULL:
             if applies:
                 receive.target = target
-            self.steer(message)
+            self.choose_destination(message)
             self.match(message.box)
         return applies
 
@@ -173,7 +173,7 @@ cdef class Inbox:
         self.ended = status
         while message != NULL:
             later = <Message*>following(&message.in_arrivals)
-            if not message.whole or message.box.cut_short:
+            if not message.complete or message.box.cut_short:
                 message.box.cut_short = True
                 self.discard(message)
             message = later
@@ -217,7 +217,7 @@ cdef class Inbox:
             else:
                 if message.receive == NULL:
                     self.bind(message, receive)
-                if not message.whole or awaits_plan(message):
+                if not message.complete or awaits_plan(message):
                     break
                 self.deliver(message)
         message, receive = <Message*>first(&box.messages), <Receive*>first(&box.receives)
@@ -242,7 +242,7 @@ cdef class Inbox:
         message.receive, receive.message = receive, message
         if message.read != NULL:
             append(&self.wanted_reads, &message.read.node, message)
-        self.steer(message)
+        self.choose_destination(message)
 
     cdef void unbind(self, Message* message) noexcept nogil:
         cdef Receive* receive = message.receive
@@ -260,15 +260,16 @@ cdef class Inbox:
         unlink(&receive.in_unplanned)
         message.receive, receive.message = NULL, NULL
 
-    cdef void steer(self, Message* message) noexcept nogil:
+    cdef void choose_destination(self, Message* message) noexcept nogil:
         """Has a bound message land as near its receive's target as is known."""
         cdef Receive* receive = message.receive
         cdef uint64_t limit = total_of(message)
         if awaits_plan(message):
             limit = needed_for_plan(message)
             if message.incoming.landed >= limit and not receive.planning:
+                # A waiting caller, or else the service thread, runs `receives.make_plans`.
                 append(&self.unplanned, &receive.in_unplanned, receive)
-        elif receive.target != NULL and not (message.in_target or message.stays or message.whole):
+        elif receive.target and not (message.in_target or message.stays or message.complete):
             self.pause_read(message)
             self.link.expect_work(payload_landed(message))
             move_to_target(message)
@@ -287,7 +288,7 @@ cdef class Inbox:
         if receive.holds:
             box.holder, receive.box = receive, box
             if message.size >= WORTH_PAUSING or first(&box.receives) or not first(&self.receives):
-                self.link.handed_over = True
+                self.link.end_turn = True
 
     cdef void dequeue(self, Message* message) noexcept nogil:
         cdef uint64_t charge = message.charge
@@ -310,7 +311,7 @@ cdef class Inbox:
         cdef Receive* probe
         while (probe := <Receive*>first(probes)) != NULL:
             probe.ticket.detail[0], probe.ticket.detail[1] = message.size, message.tag
-            message.probed = self.link.handed_over = True
+            message.probed = self.link.end_turn = True
             self.finish(probe, SUCCEEDED)
 
     cdef void discard(self, Message* message) noexcept nogil:
@@ -380,7 +381,7 @@ cdef class Inbox:
 
     cdef void advance(self, Message* message, uint64_t size) noexcept nogil:
         if self.land(message, size) and awaits_plan(message):
-            self.steer(message)
+            self.choose_destination(message)
 
     cdef void on_end(self, Message* message, bint committed) noexcept nogil:
         cdef Mailbox* box = message.box
@@ -393,7 +394,7 @@ cdef class Inbox:
         elif message.unpaid or message.read or message.incoming.landed < total_of(message):
             self.link.broken("it committed a message that it had not sent")
         else:
-            message.whole = True
+            message.complete = True
         self.match(box)
 
     cdef void on_held(self, uint64_t tag) noexcept nogil:

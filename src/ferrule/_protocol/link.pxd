@@ -23,7 +23,7 @@ cdef enum Status:
     DENIED
     OUT_OF_MEMORY
 
-# The protocol's part of an operation. Until it has finished, the operation must stay alive.
+# The protocol's part of an operation, like an MPI request. It must stay alive until it finishes.
 cdef struct Ticket:
     Status status
     uint64_t detail[2]  # a size, a tag, or why an access was denied
@@ -61,7 +61,7 @@ cdef class Link:
     cdef Gil* gil  # of the thread that has the lock
     cdef Cause fault
     cdef List finished  # tickets
-    cdef bint handed_over  # a waiting caller has its result, so the turn should end
+    cdef bint end_turn  # a waiting caller has its result, so the turn should end
     cdef bint muted  # no more frames are to be sent
 
     # The send buffer: frames that the stream has yet to take.

@@ -48,7 +48,7 @@ cdef struct Message:
     uint64_t tag, size
     uint64_t charge  # against max_buffered
     int parts  # -1 if it is not in parts
-    char whole, unpaid, counted, probed
+    char complete, unpaid, counted, probed
     char in_target  # its payload lands in the receive's target, not in `memory`
     char stays  # in `memory`, since it has been copied back once
     uint64_t* table

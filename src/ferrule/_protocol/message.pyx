@@ -17,12 +17,12 @@ cdef enum:
 
 
 cdef bint awaits_plan(Message* message) noexcept nogil:
-    """Whether Python has yet to make or choose the target of its receive."""
+    """Whether Python has yet to make or choose the target of its receive: to make a *plan*."""
     if message.receive == NULL or message.receive.target != NULL:
         return False
     if message.receive.mode != NEW:
         return True
-    if message.stays or message.whole:
+    if message.stays or message.complete:
         return False
     return message.size >= WORTH_PLANNING and message.parts <= MAX_PLANNED_PARTS
 
@@ -80,7 +80,7 @@ cdef void move_to_target(Message* message) noexcept nogil:
     """A whole message keeps its own copy, in case it is given back."""
     message.receive.touched = True
     copy_in(message.receive.target, 0, message.memory, payload_landed(message))
-    if not message.whole:
+    if not message.complete:
         free(message.memory)
         message.memory, message.capacity, message.in_target = NULL, 0, True
 

@@ -18,7 +18,7 @@ cdef struct Send:
     bint sought
     bint started  # the later sends of its tag wait for it
 
-cdef struct Line:  # the sends of one tag that have to wait for something
+cdef struct TagQueue:  # the sends of one tag that have to wait for something
     uint64_t tag
     List held
     size_t started
@@ -44,11 +44,11 @@ cdef class Outbox:
     cdef Writer writer
     cdef uint64_t credit, peer_max_buffered
     cdef List sends  # all that have not finished, in the order of calls
-    cdef List queue  # of transfers, as are the lines
+    cdef List queue  # of transfers, as are the tag_queues
     cdef List written
     cdef Table announced  # sends, by serial
-    cdef Table lines  # by tag
-    cdef List ready_lines, blocked_lines
+    cdef Table tag_queues  # by tag
+    cdef List ready_tags, blocked_tags
     cdef bint said_held
     cdef size_t unpaid, payable  # announcements that wait; those for which credit would do
     cdef uint64_t last_number
@@ -75,10 +75,10 @@ cdef class Outbox:
     cdef void stop_counting(self, Send* send) noexcept nogil
     cdef void forget(self, Send* send) noexcept nogil
     cdef void count(self, uint64_t tag, uint64_t size, int step) noexcept nogil
-    cdef void settle(self) noexcept nogil
-    cdef Line* line_for(self, uint64_t tag) noexcept nogil
-    cdef void update(self, Line* line) noexcept nogil
-    cdef void block(self, Line* line) noexcept nogil
+    cdef void finish_written(self) noexcept nogil
+    cdef TagQueue* queue_for(self, uint64_t tag) noexcept nogil
+    cdef void update(self, TagQueue* tag_queue) noexcept nogil
+    cdef void block(self, TagQueue* tag_queue) noexcept nogil
     cdef Send* find(self, uint64_t serial) noexcept nogil
     cdef void on_request(self, uint64_t serial, uint64_t limit) noexcept nogil
     cdef void on_read_done(self, uint64_t serial, uint64_t offset, bint never) noexcept nogil

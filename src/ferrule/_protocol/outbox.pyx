@@ -41,14 +41,14 @@ cdef class Outbox:
         init_list(&self.sends)
         init_list(&self.queue)
         init_list(&self.written)
-        init_list(&self.ready_lines)
-        init_list(&self.blocked_lines)
+        init_list(&self.ready_tags)
+        init_list(&self.blocked_tags)
         init_list(&self.waiting_flushes)
         init_list(&self.sent_flushes)
 
     def __dealloc__(self):
         table_clear(&self.announced)
-        table_clear(&self.lines)
+        table_clear(&self.tag_queues)
 
     # Calls
 
@@ -60,7 +60,7 @@ cdef class Outbox:
         cdef char* place
         if size > MAX_EAGER or cost > self.credit or first(&self.queue) != NULL:
             return NOT_EAGER
-        if self.link.size >= BUFFER_GOAL or table_get(&self.lines, tag) != NULL:
+        if self.link.size >= BUFFER_GOAL or table_get(&self.tag_queues, tag) != NULL:
             return NOT_EAGER
         self.credit -= cost
         self.count(tag, size, 1)
@@ -79,7 +79,7 @@ cdef class Outbox:
     cdef void add(self, Send* send) noexcept nogil:
         self.last_number += 1
         send.number = self.last_number
-        send.transfer.owner, send.transfer.written = send, &self.written
+        send.transfer.owner, send.transfer.done_list = send, &self.written
         send.transfer.state = QUEUED
         append(&self.sends, &send.in_order, send)
         append(&self.queue, &send.transfer.node, &send.transfer)
@@ -108,7 +108,7 @@ cdef class Outbox:
         """Unless it is told, the peer keeps a gap in a tag from looking like a withdrawal."""
         cdef Send* send
         cdef Flush* flush
-        self.settle()
+        self.finish_written()
         while (send := <Send*>first(&self.sends)) != NULL:
             self.lost_some = True
             if tell_peer:
@@ -138,8 +138,8 @@ cdef class Outbox:
             self.writer.has_output()
             or first(&self.writer.sending) != NULL
             or first(&self.queue) != NULL
-            or first(&self.ready_lines) != NULL
-            or (first(&self.blocked_lines) != NULL and self.unpaid < MAX_UNPAID)
+            or first(&self.ready_tags) != NULL
+            or (first(&self.blocked_tags) != NULL and self.unpaid < MAX_UNPAID)
         )
 
     cdef bint has_chores(self) noexcept nogil:
@@ -152,7 +152,7 @@ cdef class Outbox:
         """Writes a bounded share of what is ready. Returns whether any of it went."""
         cdef uint64_t before = self.writer.written
         cdef bint room = True
-        self.settle()
+        self.finish_written()
         while room and self.has_work() and not self.link.fault.kind:
             self.link.corked = 0  # or a full buffer would be neither added to nor written
             while self.link.size < BUFFER_GOAL and self.admit_next():
@@ -162,11 +162,11 @@ cdef class Outbox:
                     break
                 self.writer.frame_next()
             if self.writer.has_output() and not self.link.fault.kind:
-                room = self.writer.flush() and self.writer.written - before < BYTES_PER_TURN
-            self.settle()
+                room = self.writer.write_once() and self.writer.written - before < BYTES_PER_TURN
+            self.finish_written()
         return self.writer.written != before
 
-    cdef void settle(self) noexcept nogil:
+    cdef void finish_written(self) noexcept nogil:
         """Finishes the sends that the stream has taken, and sends the flushes behind them."""
         cdef Send* send
         cdef Flush* flush
@@ -185,31 +185,31 @@ cdef class Outbox:
             flush.committed = self.committed if send == NULL else self.confirmed
             append(&self.sent_flushes, &flush.node, flush)
             self.link.frame(frames.FLUSH, flush.number)
-        if self.said_held and first(&self.blocked_lines) == NULL:
+        if self.said_held and first(&self.blocked_tags) == NULL:
             self.said_held = False
             self.link.frame(frames.NONE_HELD, 0)
 
     cdef bint admit_next(self) noexcept nogil:
         """Takes one waiting send a step further. Returns false if there is none."""
-        cdef Line* line = <Line*>first(&self.ready_lines)
+        cdef TagQueue* tag_queue = <TagQueue*>first(&self.ready_tags)
         cdef Send* send
-        if line == NULL and self.unpaid < MAX_UNPAID:
-            line = <Line*>first(&self.blocked_lines)
-        if line != NULL:
-            send = first_send(&line.held)
+        if tag_queue == NULL and self.unpaid < MAX_UNPAID:
+            tag_queue = <TagQueue*>first(&self.blocked_tags)
+        if tag_queue != NULL:
+            send = first_send(&tag_queue.held)
         elif (send := first_send(&self.queue)) == NULL:
             return False
-        elif (line := <Line*>table_get(&self.lines, send.tag)) != NULL:
-            append(&line.held, &send.transfer.node, &send.transfer)
+        elif (tag_queue := <TagQueue*>table_get(&self.tag_queues, send.tag)) != NULL:
+            append(&tag_queue.held, &send.transfer.node, &send.transfer)
             return True
         if self.admit(send, False):
-            if line != NULL:
-                self.update(line)
-        elif line != NULL:
-            self.block(line)
-        elif (line := self.line_for(send.tag)) != NULL:
-            append(&line.held, &send.transfer.node, &send.transfer)
-            self.block(line)
+            if tag_queue != NULL:
+                self.update(tag_queue)
+        elif tag_queue != NULL:
+            self.block(tag_queue)
+        elif (tag_queue := self.queue_for(send.tag)) != NULL:
+            append(&tag_queue.held, &send.transfer.node, &send.transfer)
+            self.block(tag_queue)
         return not self.link.fault.kind
 
     cdef bint admit(self, Send* send, bint sought) noexcept nogil:
@@ -253,12 +253,12 @@ cdef class Outbox:
 
     cdef void start(self, Send* send) noexcept nogil:
         """A later message that overtook it would be lost with it, if this process ended."""
-        cdef Line* line = self.line_for(send.tag)
-        if line != NULL:
+        cdef TagQueue* tag_queue = self.queue_for(send.tag)
+        if tag_queue != NULL:
             send.started = True
             self.count(send.tag, size_of(send), 1)
-            line.started += 1
-            self.update(line)
+            tag_queue.started += 1
+            self.update(tag_queue)
         self.writer.send(&send.transfer, send.transfer.source.size)
 
     cdef void stop_counting(self, Send* send) noexcept nogil:
@@ -268,14 +268,14 @@ cdef class Outbox:
             self.payable -= cost_of(size_of(send), send.parts) <= self.peer_max_buffered
 
     cdef void forget(self, Send* send) noexcept nogil:
-        cdef Line* line = <Line*>table_get(&self.lines, send.tag)
+        cdef TagQueue* tag_queue = <TagQueue*>table_get(&self.tag_queues, send.tag)
         unlink(&send.in_order)
         self.stop_counting(send)
         if send.transfer.serial:
             table_remove(&self.announced, send.transfer.serial)
-        if line != NULL:
-            line.started -= send.started
-            self.update(line)
+        if tag_queue != NULL:
+            tag_queue.started -= send.started
+            self.update(tag_queue)
 
     cdef void count(self, uint64_t tag, uint64_t size, int step) noexcept nogil:
         self.committed += step > 0  # a flush may have counted one that is then withdrawn
@@ -283,36 +283,36 @@ cdef class Outbox:
             self.messages += step
             self.bytes += step * size
 
-    # Lines
+    # Queues of one tag
 
-    cdef Line* line_for(self, uint64_t tag) noexcept nogil:
-        cdef Line* line = <Line*>table_get(&self.lines, tag)
-        if line == NULL:
-            line = <Line*>calloc(1, sizeof(Line))
-            if line == NULL or not table_add(&self.lines, tag, line):
-                free(line)
+    cdef TagQueue* queue_for(self, uint64_t tag) noexcept nogil:
+        cdef TagQueue* tag_queue = <TagQueue*>table_get(&self.tag_queues, tag)
+        if tag_queue == NULL:
+            tag_queue = <TagQueue*>calloc(1, sizeof(TagQueue))
+            if tag_queue == NULL or not table_add(&self.tag_queues, tag, tag_queue):
+                free(tag_queue)
                 self.link.out_of_memory()
                 return NULL
-            line.tag = tag
-            init_list(&line.held)
-        return line
+            tag_queue.tag = tag
+            init_list(&tag_queue.held)
+        return tag_queue
 
-    cdef void update(self, Line* line) noexcept nogil:
+    cdef void update(self, TagQueue* tag_queue) noexcept nogil:
         """Frees it, or makes it ready, if nothing holds it up."""
-        if line.started or first(&line.held) == NULL:
-            unlink(&line.node)
-            line.blocked = False
-            if not line.started:
-                table_remove(&self.lines, line.tag)
-                free(line)
-        elif not is_linked(&line.node):
-            append(&self.ready_lines, &line.node, line)
+        if tag_queue.started or first(&tag_queue.held) == NULL:
+            unlink(&tag_queue.node)
+            tag_queue.blocked = False
+            if not tag_queue.started:
+                table_remove(&self.tag_queues, tag_queue.tag)
+                free(tag_queue)
+        elif not is_linked(&tag_queue.node):
+            append(&self.ready_tags, &tag_queue.node, tag_queue)
 
-    cdef void block(self, Line* line) noexcept nogil:
+    cdef void block(self, TagQueue* tag_queue) noexcept nogil:
         """It waits for room among the announcements, or for the receiver to seek its tag."""
-        append(&self.blocked_lines, &line.node, line)
-        line.blocked = self.said_held = True
-        self.link.frame(frames.HELD, line.tag)
+        append(&self.blocked_tags, &tag_queue.node, tag_queue)
+        tag_queue.blocked = self.said_held = True
+        self.link.frame(frames.HELD, tag_queue.tag)
 
     # Frames
 
@@ -353,12 +353,12 @@ cdef class Outbox:
             self.credit = 0
 
     cdef void on_seek(self, uint64_t tag) noexcept nogil:
-        cdef Line* line = <Line*>table_get(&self.lines, tag)
-        if line == NULL or not line.blocked:
+        cdef TagQueue* tag_queue = <TagQueue*>table_get(&self.tag_queues, tag)
+        if tag_queue == NULL or not tag_queue.blocked:
             self.link.frame(frames.MISS, tag)
             return
-        self.admit(first_send(&line.held), True)
-        self.update(line)
+        self.admit(first_send(&tag_queue.held), True)
+        self.update(tag_queue)
 
     cdef void on_flushed(self, uint64_t number) noexcept nogil:
         cdef Flush* flush

@@ -10,6 +10,11 @@ from ferrule._protocol.link cimport Incoming, Link, Window
 from ferrule._protocol.outbox cimport Outbox
 from ferrule._protocol.regions cimport Regions
 
+cdef enum:
+    # What `peek_eager` finds, other than a size.
+    EMPTY = -1
+    NEEDS_OPERATION = -2
+
 cdef enum Phase:
     HEAD  # a frame's header and arguments
     LIST  # what follows them, to be kept until it is whole

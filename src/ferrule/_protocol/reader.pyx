@@ -50,27 +50,24 @@ cdef class Reader:
         free(self.reason)
 
     cdef Py_ssize_t peek_eager(self, uint64_t tag, char** payload) noexcept nogil:
-        """The size of the next frame, if it is a plain message that a receive may take at once.
-
-        Returns -1 if the stream is empty, and -2 if anything else comes next.
-        """
+        """The size of the next frame, if it is a plain message that a receive may take at once."""
         cdef Header header
         cdef size_t size
         if self.phase != HEAD or self.filled or self.inbox.ended:
-            return -2
+            return NEEDS_OPERATION
         if table_get(&self.inbox.mailboxes, tag) != NULL:
-            return -2
+            return NEEDS_OPERATION
         if (size := self.link.stream.peek(payload)) < HEADER_SIZE:
-            return -2 if size or self.link.stream.fault.kind else -1
+            return NEEDS_OPERATION if size or self.link.stream.fault.kind else EMPTY
         memcpy(&header, payload[0], HEADER_SIZE)
         payload[0] += HEADER_SIZE
         if header.code != frames.EAGER or header.word != tag:
-            return -2
+            return NEEDS_OPERATION
         if not 0 < header.length <= min(size - HEADER_SIZE, <size_t>MAX_EAGER + 1):
-            return -2
+            return NEEDS_OPERATION
         size = header.length - 1
         if payload[0][size] != COMMIT or size > self.inbox.max_message_size:
-            return -2
+            return NEEDS_OPERATION
         return size
 
     cdef void take_eager(self, uint64_t tag, size_t size) noexcept nogil:

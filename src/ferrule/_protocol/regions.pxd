@@ -45,7 +45,7 @@ cdef class Regions:
     cdef void release(self, Region* region) noexcept nogil
     cdef void stop_serving(self) noexcept nogil
     cdef void end(self) noexcept nogil
-    cdef void settle(self) noexcept nogil
+    cdef void forget_replied(self) noexcept nogil
     cdef void interrupt(self, Region* region) noexcept nogil
     cdef Region* find(self, Key key) noexcept nogil
     cdef Service* begin(self, Key key, Range* blocks, size_t count, bint writing) noexcept nogil

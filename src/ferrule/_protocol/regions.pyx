@@ -80,7 +80,7 @@ cdef class Regions:
             self.release(<Region*>first(&self.regions))
         table_clear(&self.by_key)
 
-    cdef void settle(self) noexcept nogil:
+    cdef void forget_replied(self) noexcept nogil:
         while first(&self.replied) != NULL:
             self.forget(<Service*>(<Transfer*>first(&self.replied)).owner)
 
@@ -112,7 +112,7 @@ cdef class Regions:
         """Returns NULL after a fault."""
         cdef Region* region = self.find(key)
         cdef Service* service
-        self.settle()
+        self.forget_replied()
         # The peer counts an access as answered a moment before we do.
         if self.asked >= 2 * MAX_ASKED or self.blocks + count > 2 * MAX_BLOCKS:
             self.link.broken("it has too many gets and puts waiting")
@@ -172,7 +172,7 @@ cdef class Regions:
             self.dismiss(service)
             return
         service.reply.source, service.reply.is_reply = &service.memory, True
-        service.reply.owner, service.reply.written = service, &self.replied
+        service.reply.owner, service.reply.done_list = service, &self.replied
         self.writer.send(&service.reply, service.memory.size)
 
     cdef Service* on_put(self, uint64_t serial, Key key, Range* blocks,

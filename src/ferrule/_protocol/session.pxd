@@ -52,7 +52,7 @@ cdef class Session:
     cdef void progress(self, bint woken, Ticket* until) noexcept nogil
     cdef bint read(self, Ticket* until) noexcept nogil
     cdef bint copy(self) noexcept nogil
-    cdef void settle(self) noexcept nogil
+    cdef void write_pending(self) noexcept nogil
     cdef bint write(self) noexcept nogil
     cdef void send_close(self) noexcept nogil
     cdef int arm(self) noexcept nogil

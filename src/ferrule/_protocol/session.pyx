@@ -4,7 +4,7 @@ Each side sends CLOSE when it has no more messages, and says in it whether it ha
 The side that hears that it has been seen hangs up, and the other follows. So a close is confirmed
 by the peer itself, and a stream that just ends is a lost peer.
 
-Whoever has a session calls it under one lock, and calls `settle` before letting go of that.
+Whoever has a session calls it under one lock, and calls `write_pending` before letting go of that.
 """
 
 cimport cython
@@ -54,12 +54,12 @@ cdef class Session:
         cdef bint moved
         if self.state == OVER:
             return
-        self.link.handed_over, self.link.corked = False, 0
+        self.link.end_turn, self.link.corked = False, 0
         self.stream.progress(woken)
         moved = self.read(until)
         if self.reader.peer_closed and not self.inbox.ended:
             self.on_peer_closed()
-        if self.state < DRAINING and not self.link.handed_over:
+        if self.state < DRAINING and not self.link.end_turn:
             moved |= self.copy()
         if self.reader.peer_aborted:
             self.end(ABORTED_BY_PEER, "")
@@ -82,15 +82,15 @@ cdef class Session:
             elif count := self.stream.peek(&data):
                 self.stream.consume(count)
             total += count
-            if count == 0 or total >= BYTES_PER_TURN or self.link.handed_over:
+            if count == 0 or total >= BYTES_PER_TURN or self.link.end_turn:
                 break
             if until != NULL and until.status != PENDING:
-                self.link.handed_over = True
+                self.link.end_turn = True
                 break
         return total > 0
 
     cdef bint copy(self) noexcept nogil:
-        """Zero-copy reads, gets and puts."""
+        """Zero-copy reads, gets and puts. On shared memory, also a share of the peer's."""
         cdef uint64_t before = self.link.memory.moves
         cdef Copy* copy
         self.inbox.start_read()
@@ -105,7 +105,7 @@ cdef class Session:
             self.accessor.on_copied(copy)
         return True
 
-    cdef void settle(self) noexcept nogil:
+    cdef void write_pending(self) noexcept nogil:
         """Sends what a call has made ready, and acts on a fault."""
         if self.state == OVER:
             return
@@ -116,7 +116,7 @@ cdef class Session:
 
     cdef bint write(self) noexcept nogil:
         cdef bint moved = self.outbox.pump()
-        self.regions.settle()
+        self.regions.forget_replied()
         if self.state == CLOSING and not self.close_answered:
             self.send_close()
             moved |= self.outbox.pump()

@@ -51,7 +51,7 @@ cdef struct Copy:
 
 
 cdef class RemoteMemory:
-    cdef uint64_t min_message  # below this, the stream is quicker; 0 if it is never slower
+    cdef uint64_t min_message  # the smallest that is offered by READ; with 0, none is
     cdef int max_in_flight
     cdef bint revocable  # a peer that uses a key after `deregister` is merely refused
     cdef bint busy  # it is registered or copying, so that `poll` is worth calling

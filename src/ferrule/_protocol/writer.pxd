@@ -31,7 +31,7 @@ cdef struct Transfer:  # a message, the data of a put, or the reply to a get
     Verdict* verdicts  # several for a batch of eager messages
     size_t verdict_count
     Verdict verdict
-    List* written  # where it goes once the stream has all of it
+    List* done_list  # where it goes once the stream has all of it, for its owner to finish
     void* owner
 
 
@@ -65,7 +65,7 @@ cdef class Writer:
     cdef void frame_next(self) noexcept nogil
     cdef bint offer_read(self, Transfer* transfer) noexcept nogil
     cdef void end_frame(self, Transfer* transfer, int verdict) noexcept nogil
-    cdef bint flush(self) noexcept nogil
+    cdef bint write_once(self) noexcept nogil
     cdef size_t write_at_once(self, uint32_t code, uint64_t word, char* data,
                               size_t size) noexcept nogil
     cdef void free_orphan(self) noexcept nogil

@@ -132,7 +132,7 @@ cdef class Writer:
             unlink(&transfer.node)
             transfer.verdicts[transfer.verdict_count - 1].position = <uint64_t>-1
         elif self.count_flushed(transfer) == transfer.verdict_count:
-            append(transfer.written, &transfer.node, transfer)
+            append(transfer.done_list, &transfer.node, transfer)
         else:
             append(&self.committing, &transfer.node, transfer)
 
@@ -185,7 +185,7 @@ cdef class Writer:
                 self.link.data[self.link.start + within] = VOID
         return gone
 
-    cdef bint flush(self) noexcept nogil:
+    cdef bint write_once(self) noexcept nogil:
         """One write. Returns whether the stream took all that it was offered."""
         cdef iovec pieces[MAX_PIECES]
         cdef char* buffered = self.link.data + self.link.start
@@ -212,12 +212,12 @@ cdef class Writer:
         while (transfer := <Transfer*>first(&self.committing)) != NULL:
             if transfer.verdicts[transfer.verdict_count - 1].position >= self.link.flushed:
                 break
-            append(transfer.written, &transfer.node, transfer)
+            append(transfer.done_list, &transfer.node, transfer)
         return taken == ahead + direct + behind
 
     cdef size_t write_at_once(self, uint32_t code, uint64_t word, char* data,
                               size_t size) noexcept nogil:
-        """Writes a committed frame, when nothing is buffered. Returns how much had to be."""
+        """Writes a committed frame past the empty send buffer. Returns the bytes left in that."""
         cdef Header header = Header(code, size + 1, word)
         cdef char verdict = COMMIT
         cdef iovec[3] pieces = [iovec(&header, HEADER_SIZE), iovec(data, size), iovec(&verdict, 1)]

@@ -69,7 +69,7 @@ class Handlers:
 
     def on(self, id: int, handler: Handler | None) -> None:
         """Sets, replaces or with None removes the handler for an id."""
-        self._reactor.check_owner()
+        self._reactor.check_not_forked()
         id = check_id(id)
         if handler is None:
             self._table.pop(id, None)

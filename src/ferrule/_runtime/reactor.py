@@ -66,7 +66,7 @@ class Timer:
 
 
 class Reactor:
-    """Only call_soon, hand_over, defer, deferred and check_owner are for any thread."""
+    """Only call_soon, hand_over, defer, deferred and check_not_forked are for any thread."""
 
     def __init__(self) -> None:
         self.inherited = False
@@ -91,7 +91,7 @@ class Reactor:
             self.call_soon(sys.exit)
             raise
 
-    def check_owner(self) -> None:
+    def check_not_forked(self) -> None:
         if self.inherited:
             raise inherited_error()
 

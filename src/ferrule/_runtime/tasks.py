@@ -23,7 +23,7 @@ class Task(Operation[T], Generic[T]):
     def __init__(
         self, reactor: Reactor, step: str, *, undo: Callable[[T], object] | None = None
     ) -> None:
-        reactor.check_owner()
+        reactor.check_not_forked()
         self.reactor = reactor
         self.at_hand = False  # it has nothing to wait for but the service thread
         self.step = step  # follows "timed out"

@@ -1,1 +1,1 @@
-"""Links that move bytes and report loss. They know no tags, and never import each other."""
+"""Streams that move bytes and report loss. They know no tags, and never import each other."""

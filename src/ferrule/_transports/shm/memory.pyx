@@ -72,9 +72,9 @@ cdef struct Piece:  # what we know of a job of ours
     uint64_t size  # 0 if there is none
 
 
-def attach(ShmStream stream, int pid, bint splits):
+def attach(ShmStream stream, int pid, bint peer_may_help):
     """`pid` is what the kernel says of the peer, which is not taken on trust."""
-    stream.memory = ShmMemory(stream, pid, splits)
+    stream.memory = ShmMemory(stream, pid, peer_may_help)
 
 
 def explain(ShmStream stream, str why):
@@ -105,7 +105,7 @@ cdef class ShmMemory(RemoteMemory):
     cdef int pid
     cdef uint64_t nonce[2]
     cdef bint proven, unreachable
-    cdef bint splits
+    cdef bint peer_may_help
 
     cdef Grant* grants
     cdef size_t grant_count, first_free, registered
@@ -116,8 +116,8 @@ cdef class ShmMemory(RemoteMemory):
     cdef uint64_t moves_seen
     cdef bint alone  # the first copy is not to be cut into jobs
 
-    def __init__(self, ShmStream stream, int pid, bint splits):
-        self.stream, self.pid, self.splits = stream, pid, splits
+    def __init__(self, ShmStream stream, int pid, bint peer_may_help):
+        self.stream, self.pid, self.peer_may_help = stream, pid, peer_may_help
         self.min_message, self.max_in_flight, self.revocable = MIN_MESSAGE, MAX_IN_FLIGHT, True
         self.grant_count = OWN_GRANT + 1
         init_list(&self.copies)
@@ -342,7 +342,7 @@ cdef class ShmMemory(RemoteMemory):
         cdef CopyState state = COPIED
         cdef Piece* piece = NULL
         cdef uint64_t size = min(copy.size - copy.issued, <uint64_t>MAX_BATCH)
-        if self.splits and not self.alone and copy.size >= 2 * MIN_JOB:
+        if self.peer_may_help and not self.alone and copy.size >= 2 * MIN_JOB:
             self.publish_jobs(copy)
         if (piece := self.take_own_job()) != NULL:
             size = piece.size

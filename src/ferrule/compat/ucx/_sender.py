@@ -103,7 +103,7 @@ class Sender(Endpoint):
         return task
 
     def _check_usable(self) -> None:
-        self.hub.reactor.check_owner()
+        self.hub.reactor.check_not_forked()
         if self.error is not None:
             self._untold_loss = None
             raise fresh_copy(self.error)
