@@ -20,6 +20,7 @@ from ferrule._protocol.writer cimport ANNOUNCED, IDLE, QUEUED
 
 cdef enum:
     BUFFER_GOAL = 64 << 10  # frames are made until the send buffer holds this much
+    CHEAP_WRITE = 2048  # where a write is no system call, the reader had better start early
     BYTES_PER_TURN = 2 << 20
 
 
@@ -56,7 +57,7 @@ cdef class Outbox:
                               Verdict* verdict) noexcept nogil:
         """For a message that needs no `Send` unless it is BUFFERED: see `add_buffered`."""
         cdef uint64_t cost = cost_of(size, -1)
-        cdef bint idle = not self.writer.has_output()
+        cdef bint idle = not self.writer.has_output(), cheap = self.link.stream.cheap_peek, corks
         cdef char* place
         if size > MAX_EAGER or cost > self.credit or first(&self.queue) != NULL:
             return NOT_EAGER
@@ -70,7 +71,8 @@ cdef class Outbox:
         elif (place := self.link.begin_frame(frames.EAGER, tag, size + 1)) != NULL:
             memcpy(place, data, size)
             place[size] = COMMIT
-            self.link.corked = self.link.size if idle and not at_once else 0
+            corks = idle and not at_once and (self.link.size < CHEAP_WRITE or not cheap)
+            self.link.corked = self.link.size if corks else 0
         verdict[0] = Verdict(self.link.flushed + self.link.size - 1, size)
         if self.link.fault.kind:
             verdict.position = <uint64_t>-1
