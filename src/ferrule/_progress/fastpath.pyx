@@ -76,8 +76,8 @@ cdef inline Py_ssize_t take_once(Channel channel, uint64_t tag, Py_buffer* view,
         if message.size <= MAX_EAGER and land(message.memory, message.size, view, made):
             size = message.size
             channel.session.inbox.take_complete(message)
-            if attends:  # so that the queue runs dry, and messages come straight from the stream
-                attend(channel, this_thread(), True)
+        if attends:  # so that the queue runs dry, and messages come straight from the stream
+            attend(channel, this_thread(), True)
     elif channel.session.state < DRAINING:
         if attends:
             if channel.owner != CALLER or channel.sleepers:
