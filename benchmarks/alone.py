@@ -6,6 +6,7 @@ import itertools
 import os
 import resource
 import statistics
+import struct
 import subprocess
 import sys
 import time
@@ -19,6 +20,7 @@ ROOT = Path(__file__).parents[1]
 PING = b"12345678"
 PINGS = 5000
 CALLS_PER_TURN = 100
+SELECTOR_REPORT = "dd"  # processor seconds, and resident KiB
 
 
 @contextlib.contextmanager
@@ -71,6 +73,21 @@ def serve_echo_streams(_transport, _count):
                 writer.write(await reader.readexactly(len(PING)))
 
     asyncio.run(listen_for_streams(echo))
+
+
+def serve_selector(transport):
+    """Echoes, and answers an empty message with what it has used."""
+    listener, selector = listen(transport), ferrule.Selector()
+    selector.register(listener)
+    with contextlib.suppress(ferrule.Error):
+        while True:
+            for item in selector.select():
+                if item is listener:
+                    selector.register(listener.accept())
+                elif message := item.recv():
+                    item.send(message)
+                else:
+                    item.send(struct.pack(SELECTOR_REPORT, time.process_time(), resident_kib()))
 
 
 def serve_flood(transport, count, size):

@@ -8,7 +8,7 @@ import statistics
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
-from benchmarks import alone, tasks
+from benchmarks import alone, selecting, tasks
 from benchmarks.running import MALLOC, QUIET, memcpy, missing, run
 from benchmarks.tables import print_table
 from benchmarks.worker import SWEEP, window_for
@@ -62,8 +62,9 @@ CASES = {
     "computing": beside(OURS + SOCKETS, partial(run, seconds=0.5, case="computing")),
     "paced": beside(OURS + SOCKETS, partial(run, seconds=0.4, case="paced")),
     "timer": varied(tasks.timer_delay, [1, 64], [1, 16 << 20], [50, 64], [8, 1 << 20]),
-    "callers": varied(tasks.callers, [2, 1], [50, 1], transports=WITH_STREAMS)
+    "callers": varied(tasks.callers, [2, 1], [50, 1], [1000, 1], transports=WITH_STREAMS)
     | varied(tasks.callers, [1, 2], [1, 100]),
+    "selector": varied(selecting.among_idle, [30], [1000], [10_000]),
     "fan-out": varied(tasks.fan_out, [2], [50], transports=WITH_STREAMS),
     "connections": varied(alone.many_connections, [10], [100], [1000]),
     "sleepers": varied(alone.beside_sleepers, [1], [100]),

@@ -73,7 +73,8 @@ def message(salt, number, size):
 
 async def result(value):
     """The same code drives both fronts: with the blocking one it never suspends."""
-    return await value if inspect.isawaitable(value) else value
+    waits = inspect.isawaitable(value) and not isinstance(value, ferrule.aio.Operation)
+    return await value if waits else value
 
 
 class Conversation:

@@ -1,5 +1,7 @@
 """Connections and messages over RDMA, shared memory and TCP. For asyncio, see `ferrule.aio`."""
 
+from typing import TYPE_CHECKING
+
 from ferrule._api.blocking import (
     Connection,
     Listener,
@@ -12,6 +14,7 @@ from ferrule._api.blocking import (
 )
 from ferrule._api.memory import Memory, register
 from ferrule._api.node import Node
+from ferrule._api.selector import Selector
 from ferrule._api.shared import ANY
 from ferrule._base.address import Address
 from ferrule._base.errors import (
@@ -48,6 +51,7 @@ __all__ = [
     "Region",
     "Rejected",
     "Request",
+    "Selector",
     "TransportUnavailable",
     "Withdrawn",
     "connect",
@@ -55,3 +59,15 @@ __all__ = [
     "register",
     "wait",
 ]
+
+if TYPE_CHECKING:
+    from ferrule import aio as aio
+else:
+
+    def __getattr__(name: str) -> object:
+        """Importing asyncio takes longer than all the rest, so `aio` waits for its first use."""
+        if name != "aio":
+            raise AttributeError(f"module 'ferrule' has no attribute {name!r}")
+        import ferrule.aio
+
+        return ferrule.aio

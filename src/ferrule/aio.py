@@ -1,6 +1,7 @@
 """ferrule for asyncio and uvloop: the same names, with whatever can wait awaited."""
 
 from ferrule._api.aio_node import Node
+from ferrule._api.aio_selector import Selector
 from ferrule._api.asynchronous import (
     Connection,
     Listener,
@@ -47,6 +48,7 @@ __all__ = [
     "Region",
     "Rejected",
     "Request",
+    "Selector",
     "TransportUnavailable",
     "Withdrawn",
     "connect",

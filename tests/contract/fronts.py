@@ -26,6 +26,7 @@ class Awaited:
 
     def __init__(self, target, loop):
         self.target, self.loop = target, loop
+        self.items = {}  # of a selector
 
     def __getattr__(self, name):
         value = getattr(self.target, name)
@@ -36,14 +37,19 @@ class Awaited:
             if name == "wait" and args:
                 given = {operation.target: operation for operation in args[0]}
                 return [given[done] for done in self.run(value(given, **kwargs))]
+            if name in ("register", "unregister") and isinstance(args[0], Awaited):
+                self.items[args[0].target] = args[0]
+                return value(args[0].target)
+            if name == "select":
+                return [self.items[item] for item in self.run(value(**kwargs))]
             return self.run(value(*args, **kwargs))
 
         return call
 
     def run(self, result):
-        if inspect.isawaitable(result):
+        if inspect.isawaitable(result) and not isinstance(result, ferrule.aio.Operation):
             result = self.loop.run_until_complete(result)
-        if type(result).__module__ == "ferrule._api.asynchronous":
+        if type(result).__module__ in ("ferrule._api.asynchronous", "ferrule._api.aio_selector"):
             return Awaited(result, self.loop)
         return result
 

@@ -55,7 +55,8 @@ class Awaited:
 
         async def run():
             result = function(*args, **options)
-            return await result if inspect.isawaitable(result) else result
+            waits = inspect.isawaitable(result) and not isinstance(result, ferrule.aio.Operation)
+            return await result if waits else result
 
         result = asyncio.run_coroutine_threadsafe(run(), self._loop).result()
         of_aio = any(hasattr(result, name) for name in ("__aenter__", "accept", "wait"))

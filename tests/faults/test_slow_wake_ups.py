@@ -127,6 +127,7 @@ def test_quiet_connection_in_a_wait_keeps_no_long_poll(transport, peer):
 @pytest.mark.parametrize("receive", [by_recv, by_wait])
 def test_ctrl_c_ends_a_long_poll(transport, peer, receive):
     def run(my):
+        ferrule._base.options.MAX_SPIN = 10 * kit.PATIENCE  # so that only Ctrl-C can end it
         client, _server = kit.pair(ferrule, transport, spin=10 * kit.PATIENCE)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         try:

@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 FUNCTION = re.compile(r"^static [^\n;]*?(__pyx_(?:f|pf|gb)_\w+)\([^\n]*\{\n(.*?)^\}", re.S | re.M)
 # From a call that may drop the GIL to the one that takes it back.
-UNGUARDED = re.compile(r"(?:[>_](?:try_)?enter|polling_poll|loops_serve)\((.*?)_gil\(", re.S)
+UNGUARDED = re.compile(r"(?:[>_](?:try_)?enter|polling_poll|dispatching_serve)\((.*?)_gil\(", re.S)
 PYTHON_CALL = re.compile(r"\b(?!__Pyx_(?:RefNanny|GOTREF|GIVEREF))(?:__Pyx_|Py[A-Z_])\w+(?=\()")
 
 

@@ -9,6 +9,7 @@ from typing import Any, Generic, Self, TypeVar, Unpack
 
 from ferrule._api import arrays, trees
 from ferrule._api.closing import AsyncClosing
+from ferrule._api.entering import Enterable
 from ferrule._api.shared import (
     ANY,
     REVOKE_TIMEOUT,
@@ -40,7 +41,7 @@ from ferrule._progress import awaiting, waiting
 from ferrule._progress.accesses import expose, start_access, start_batch
 from ferrule._progress.awaiting import finish, run
 from ferrule._progress.fastpath import Receiver, start_awaited_send
-from ferrule._progress.receives import Form
+from ferrule._progress.receives import Form, discard
 from ferrule._progress.sends import Batches, start_flush, start_send, start_send_parts
 from ferrule._progress.waiting import check_timeout
 
@@ -63,6 +64,9 @@ class Operation(OperationBase[T]):
     """A send, receive, get or put under way. Its buffer is ferrule's until it is done."""
 
     __slots__ = ()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self.wait().__await__()
 
     async def wait(self, *, timeout: float | None = None) -> T:
         """Returns its result or raises its error. Timing out or cancelling leaves it running."""
@@ -120,6 +124,21 @@ class Connection(ConnectionBase, AsyncClosing):
         """Puts the next message with this tag in a contiguous buffer, and returns its size."""
         got = self._into.start(buffer, tag, timeout)
         return got if type(got) is int else await finish(got, timeout)
+
+    def __aiter__(self) -> Self:
+        """The messages of tag 0, until a clean end."""
+        return self
+
+    async def __anext__(self) -> bytearray:
+        try:
+            return await self.recv()
+        except Closed:
+            raise StopAsyncIteration from None
+
+    def discard(self, *, tag: int) -> Awaitable[None]:
+        """Drops the next message with this tag, now or when it comes, awaited or not."""
+        discard(self._channel, tag)
+        return Started()
 
     async def send_many(
         self, messages: Iterable[Buffer], *, tag: int = 0, timeout: float | None = None
@@ -352,6 +371,7 @@ class Listener(ListenerBase[C], Generic[C]):
         await self.close()
 
 
+@Enterable
 async def listen(
     address: AddressLike,
     *,
@@ -365,15 +385,17 @@ async def listen(
     return Listener(listener, Connection)
 
 
+@Enterable
 async def connect(
     address: AddressLike,
     *,
     private_data: Buffer = b"",
     source: AddressLike | None = None,
+    wait: bool = False,
     timeout: float | None = CONNECT_TIMEOUT,
     **options: Unpack[OptionArguments],
 ) -> Connection:
-    """Returns a connection once the server has accepted."""
+    """Returns a connection once the server has accepted. `wait` waits for it to listen."""
     check_timeout(timeout)
-    task = opening.start_connect(address, private_data, source, options)
+    task = opening.start_connect(address, private_data, source, options, wait)
     return Connection(await finish(task, timeout))

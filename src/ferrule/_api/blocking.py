@@ -42,7 +42,7 @@ from ferrule._progress import waiting
 from ferrule._progress.accesses import expose, start_access, start_batch
 from ferrule._progress.channel import Channel
 from ferrule._progress.fastpath import Receiver, Sender
-from ferrule._progress.receives import Form
+from ferrule._progress.receives import Form, discard
 from ferrule._progress.sends import Batches, start_flush, start_send, start_send_parts
 from ferrule._progress.waiting import check_timeout, finish, perform, run
 
@@ -120,6 +120,20 @@ class Connection(ConnectionBase, Sender, Closing):
         After `BufferTooSmall` or a timeout the message is still queued.
         """
         return self._into[buffer:tag:timeout]
+
+    def __iter__(self) -> Iterator[bytearray]:
+        """The messages of tag 0, until a clean end."""
+        return self
+
+    def __next__(self) -> bytearray:
+        try:
+            return self._whole[None:0:None]
+        except Closed:
+            raise StopIteration from None
+
+    def discard(self, *, tag: int) -> None:
+        """Drops the next message with this tag, now or when it comes. It never waits."""
+        discard(self._channel, tag)
 
     def send_many(
         self, messages: Iterable[Buffer], *, tag: int = 0, timeout: float | None = None
@@ -379,13 +393,15 @@ def connect(
     *,
     private_data: Buffer = b"",
     source: AddressLike | None = None,
+    wait: bool = False,
     timeout: float | None = CONNECT_TIMEOUT,
     **options: Unpack[OptionArguments],
 ) -> Connection:
     """Returns a connection once the server has accepted.
 
     Raises `Rejected` if it says no, a plain ConnectionRefusedError if nobody is listening, and
-    `TransportUnavailable` if no transport that is allowed can be had.
+    `TransportUnavailable` if no transport that is allowed can be had. With `wait`, it tries
+    again while nobody is listening, until its timeout.
     """
-    arguments = address, private_data, source, options
+    arguments = address, private_data, source, options, wait
     return perform[opening.start_connect, arguments, timeout, Connection]

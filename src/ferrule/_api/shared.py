@@ -15,6 +15,7 @@ from ferrule._progress.accesses import Exposure
 from ferrule._progress.channel import Channel, must_not_wait
 from ferrule._progress.fastpath import Receiver, check_not_nested
 from ferrule._progress.receives import Form, start_probe, start_receive
+from ferrule._progress.reports import activity
 from ferrule._progress.sends import Batches
 from ferrule._runtime import exiting
 from ferrule._runtime.listening import Listener, PendingRequest
@@ -50,6 +51,13 @@ class Stats(TypedDict):
     bytes_buffered: int
     passed_over: dict[str, str]
     slow_path: str | None
+    sends_pending: int
+    receives_pending: int
+    queued_by_tag: dict[int, int]
+    blocked_on: str | None
+    bytes_got: int
+    bytes_put: int
+    idle_seconds: float
 
 
 class OperationBase(Generic[T]):
@@ -62,6 +70,12 @@ class OperationBase(Generic[T]):
     def __del__(self) -> None:
         if hasattr(self, "_operation"):
             self._operation.drop()
+
+    def __repr__(self) -> str:
+        operation = self._operation
+        if type(operation) is Operation:  # a send that had no need to wait
+            return f"<ferrule operation, {operation.state()}>"
+        return f"<ferrule operation, {operation.state()}: {operation.describe()}>"
 
     def done(self) -> bool:
         """Whether it has ended: with a result, with an error, or by `cancel`."""
@@ -78,7 +92,10 @@ class OperationBase(Generic[T]):
 
 def outcome_of(operation: Operation[T], limit: float) -> T:
     if not operation.finished:
-        raise TimeoutError(f"the operation has not ended within {limit:g} s, and carries on")
+        raise TimeoutError(
+            f"the operation has not ended within {limit:g} s, and carries on "
+            f"{operation.describe()}{operation.hindrance()}"
+        )
     return operation.result()
 
 
@@ -105,6 +122,12 @@ def counting_sent(batches: Batches) -> Iterator[None]:
 class RegionBase:
     def __init__(self, exposure: Exposure, connection: "ConnectionBase") -> None:
         self._exposure, self._connection = exposure, connection
+
+    def __repr__(self) -> str:
+        exposure, peer = self._exposure, self._connection.peer_address
+        access = "writable" if exposure.writable else "read-only"
+        state = "closed" if exposure.finished else "open"
+        return f"<ferrule region of {exposure.size} bytes for {peer}, {access}, {state}>"
 
     @property
     def key(self) -> bytes:
@@ -162,11 +185,12 @@ class ConnectionBase:
         return self._channel.closed
 
     def stats(self) -> Stats:
-        """Counts, why each better transport was passed over, and why copying is slow, if it is."""
+        """Counts, what is under way and what holds it up, and how the transport was chosen."""
         channel = self._channel
         return {
             "transport": self.transport,
             **channel.counts(),
+            **activity(channel),
             "passed_over": dict(channel.opened.passed_over),
         }
 

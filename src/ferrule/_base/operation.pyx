@@ -90,6 +90,15 @@ cdef class Operation:
         """What it is doing, to follow "timed out"."""
         return "waiting"
 
+    def hindrance(self):
+        """What holds it up, if that is known, to follow `describe`."""
+        return ""
+
+    def state(self):
+        if not self.is_finished():
+            return "under way"
+        return "done" if self.error is None else "failed"
+
 
 cdef bint claim(Operation operation) noexcept:
     if not exchange(&operation.claimed, True):

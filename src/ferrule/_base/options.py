@@ -19,6 +19,7 @@ MAX_PRIVATE_DATA = 4096
 CONNECT_TIMEOUT = 30.0
 CLOSE_TIMEOUT = 10.0
 BACKLOG = 1024
+MAX_SPIN = 1.0  # a larger number was meant as microseconds
 SECRET_VARIABLE = "FERRULE_SECRET"
 TRANSPORTS_VARIABLE = "FERRULE_TRANSPORTS"
 
@@ -144,6 +145,15 @@ def _check_secret(name: str, value: Any) -> bytes | None:
     return value.encode() if isinstance(value, str) else bytes(value)
 
 
+def _check_spin(name: str, value: Any) -> float:
+    if (seconds := check_seconds(name, value, zero=True)) > MAX_SPIN:
+        raise ValueError(
+            f"{name} is in seconds, up to {MAX_SPIN:g}; "
+            f"for {seconds:g} microseconds write {seconds:g}e-6"
+        )
+    return seconds
+
+
 def _check_flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {type(value).__name__}")
@@ -159,6 +169,6 @@ _CHECKS: dict[str, Any] = {
     "handshake_timeout": check_seconds,
     "max_message_size": check_count,
     "max_buffered": lambda name, value: check_count(name, value, 0),
-    "spin": lambda name, value: check_seconds(name, value, zero=True),
+    "spin": _check_spin,
     "dualstack_ipv6": _check_flag,
 }

@@ -5,7 +5,7 @@ Each handshake is loaded on first need, which keeps `import ferrule` light.
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from ferrule._base.address import (
     Address,
@@ -14,6 +14,7 @@ from ferrule._base.address import (
     parse_destination,
     parse_source,
 )
+from ferrule._base.errors import Rejected
 from ferrule._base.options import (
     MAX_PRIVATE_DATA,
     Buffer,
@@ -27,12 +28,13 @@ from ferrule._progress.channel import Channel
 from ferrule._progress.service import Channels
 from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import Reactor, get_reactor, log
-from ferrule._runtime.tasks import Job, Task
+from ferrule._runtime.tasks import Job, Task, sleep
 from ferrule._transports.opening import Opened
 
 _load = functools.cache(importlib.import_module)
 _DIALING = "ferrule._connect.client"
 _RDMA = "ferrule._transports.rdma"
+_FIRST_RETRY, _LONGEST_RETRY = 0.01, 0.25
 
 
 def _new_channel(reactor: Reactor, options: Options, opened: Opened) -> Channel:
@@ -76,8 +78,27 @@ async def open_listener(
     return listener
 
 
+async def _once_listening(
+    attempt: Callable[[], Awaitable[Channel]], address: Address, set_step: Callable[[str], None]
+) -> Channel:
+    delay = _FIRST_RETRY
+    while True:
+        try:
+            return await attempt()
+        except ConnectionRefusedError as error:
+            if isinstance(error, Rejected):
+                raise
+        set_step(f"waiting for {address}, where nobody is listening")
+        await sleep(delay)
+        delay = min(2 * delay, _LONGEST_RETRY)
+
+
 def start_connect(
-    address: AddressLike, private_data: Buffer, source: AddressLike | None, given: OptionArguments
+    address: AddressLike,
+    private_data: Buffer,
+    source: AddressLike | None,
+    given: OptionArguments,
+    wait: bool = False,
 ) -> Task[Channel]:
     target, origin = parse_destination(address), parse_source(source)
     options = parse_options(target, given)
@@ -86,8 +107,9 @@ def start_connect(
     reactor = get_reactor()
     job: Job[Channel] = Job(reactor, f"connecting to {target}", undo=Channel.abort)
     set_step = functools.partial(setattr, job, "step")
+    attempt = functools.partial(dial, reactor, target, origin, data, options, set_step)
     try:
-        return job.start(dial(reactor, target, origin, data, options, set_step))
+        return job.start(_once_listening(attempt, target, set_step) if wait else attempt())
     except BaseException:  # Ctrl-C, which leaves nobody to wait for the job
         job.abandon()
         raise

@@ -232,6 +232,7 @@ cdef class Exposure(ChannelOperation):
     cdef Region region
     cdef Buffers buffers
     cdef readonly bytes key
+    cdef readonly uint64_t size
 
     cdef void stop(self) noexcept nogil:
         """Stops waiting for the peer to agree."""
@@ -245,6 +246,10 @@ cdef class Exposure(ChannelOperation):
     cdef int let_go(self) except -1:
         self.buffers.release()
         return 0
+
+    @property
+    def writable(self):
+        return self.region.writable
 
     def revoke(self):
         cdef Gil gil = Gil(NULL, False)
@@ -272,6 +277,7 @@ def expose(Channel channel, buffers, bint writable):
         raise
     memcpy(&exposure.region.key, <char*>exposure.key, sizeof(Key))
     exposure.region.memory, exposure.region.writable = &exposure.buffers.segments, writable
+    exposure.size = exposure.buffers.segments.size
     exposure.track(channel, &exposure.region.ticket)
     channel.enter(&gil)
     if started := channel.session.state == OPEN:

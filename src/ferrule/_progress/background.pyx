@@ -209,8 +209,13 @@ cdef bint find_held_up_loops() noexcept nogil:
 
 
 cdef void tick(Channel channel, double now, bint relieves) noexcept nogil:
+    cdef uint64_t traffic = load_acquire(&channel.traffic)
+    if traffic != load_acquire(&channel.traffic_seen):
+        store_release(&channel.traffic_seen_at, <uint64_t>(1e6 * now))
+        store_release(&channel.traffic_seen, traffic)
     if load_acquire(&channel.finished):
         ask_python(&channel.for_python, <void*>channel, NULL)
+    relieves = relieves and not load_acquire(&channel.in_background)
     if not relieves and now < channel.next_tick and not load_acquire(&channel.needs_ticks):
         return
     if not enter(channel):

@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from ferrule._base.lists cimport Node
+from ferrule._base.lists cimport List, Node
 from ferrule._base.operation cimport Operation
 from ferrule._base.threads cimport Gil, Mutex
 from ferrule._progress.ownership cimport Move, Owner
@@ -49,11 +49,14 @@ cdef class Channel:
     cdef double scheduled_within  # 0 if it is not scheduled
     cdef bint disconnected
     cdef Node due
+    cdef List interests  # of selectors
 
     # Atomic, so that they may be read without it.
     cdef uint64_t finished  # a stack of tickets, whose operations are yet to be let go of
     cdef uint64_t in_background, needs_ticks
     cdef uint64_t needs_last_plans  # for queued messages, once the background has let go of it
+    cdef uint64_t traffic  # the background notes when it changes, which spares callers the clock
+    cdef uint64_t traffic_seen, traffic_seen_at  # in microseconds
 
     # The background thread's.
     cdef Node scheduled, member, for_python
@@ -66,6 +69,7 @@ cdef class Channel:
     cdef bint try_enter(self, Gil* gil) noexcept nogil
     cdef void leave(self) noexcept nogil
     cdef void publish(self) noexcept nogil
+    cdef void tell_selectors(self) noexcept nogil
     cdef void move(self, Move move, void* who) noexcept nogil
     cdef void watch(self) noexcept nogil
     cdef void unwatch(self) noexcept nogil
@@ -85,6 +89,7 @@ cdef class ChannelOperation(Operation):
     cdef void track(self, Channel channel, Ticket* ticket) noexcept
     cdef void stop(self) noexcept nogil
     cdef bint holds_buffers(self) noexcept
+    cdef bint was_cancelled(self) noexcept
     cdef int let_go(self) except -1
     cdef int check_status(self) except -1
     cdef int check_started(self, bint started) except -1

@@ -16,18 +16,19 @@ from libc.string cimport memcpy
 from ferrule._base.completion cimport complete, wake
 from ferrule._base.descriptors cimport generation
 from ferrule._base.epoll cimport EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, control
-from ferrule._base.lists cimport first, pop
+from ferrule._base.lists cimport first, following, init_list, pop
 from ferrule._base.native cimport (
-    add_atomically, compare_and_swap, cpu_relax, exchange, load_acquire, store_release,
+    add_atomically, compare_and_swap, cpu_relax, exchange, load_acquire, monotonic, store_release,
 )
 from ferrule._base.threads cimport drop_gil, lock, take_gil, try_lock, unlock
 from ferrule._progress cimport watchers
 from ferrule._progress.ownership cimport (
     BACKGROUND, CALLER, TO_BACKGROUND, THREAD, UNCHANGED, owner_after,
 )
+from ferrule._progress.readiness cimport Interest, set_ready
 from ferrule._protocol cimport stream as causes
 from ferrule._protocol.frames cimport MAX_REASON
-from ferrule._protocol.link cimport CANCELLED, ENDED, NOT_OPEN, OUT_OF_MEMORY, PENDING
+from ferrule._protocol.link cimport CANCELLED, ENDED, NOT_OPEN, OUT_OF_MEMORY, PENDING, SUCCEEDED
 from ferrule._protocol.session cimport OPEN, OVER, Close
 from ferrule._runtime.calls cimport on_service_thread
 
@@ -65,6 +66,8 @@ cdef class Channel:
         self.peer_max_message_size, self.spin = opened.peer_max_message_size, options.spin
         self.tick_interval = min(1, options.peer_timeout / 10, (options.silence_timeout or 8) / 8)
         self.unreleased = []
+        init_list(&self.interests)
+        self.traffic_seen_at = <uint64_t>(1e6 * monotonic())
         self.owner = CALLER  # who is about to use it
 
     # The lock
@@ -92,6 +95,9 @@ cdef class Channel:
         """Writes pending frames, completes finished operations, arms the owner, and unlocks."""
         cdef bint needs_plan
         self.session.write_pending()
+        store_release(&self.traffic, self.session.count_traffic())
+        if first(&self.interests) != NULL:  # before a caller can learn that it has the message
+            self.tell_selectors()
         if first(&self.link.finished) != NULL:
             self.publish()
         needs_plan = first(&self.session.inbox.unplanned) != NULL
@@ -130,6 +136,15 @@ cdef class Channel:
                     break
         if has_callbacks and not self.disconnected:
             watchers.ask_python(&self.for_python, <void*>self, NULL)
+
+    cdef void tell_selectors(self) noexcept nogil:
+        cdef Interest* interest = <Interest*>first(&self.interests)
+        cdef bint ready = self.session.inbox.ended or self.session.inbox.has_unclaimed()
+        while interest != NULL:
+            if interest.ready != ready:
+                interest.ready = ready
+                set_ready(interest, ready)
+            interest = <Interest*>following(&interest.in_channel)
 
     # The owner
 
@@ -363,6 +378,16 @@ cdef class ChannelOperation(Operation):
 
     cdef bint holds_buffers(self) noexcept:
         return False
+
+    cdef bint was_cancelled(self) noexcept:
+        return self.is_finished() and self.ticket.status == CANCELLED
+
+    def state(self):
+        if not self.is_finished():
+            return "under way"
+        if self.ticket.status == CANCELLED:
+            return "cancelled"
+        return "done" if self.ticket.status == SUCCEEDED and self.error is None else "failed"
 
     cdef int let_go(self) except -1:
         """It has finished, so its buffers may be the application's again."""

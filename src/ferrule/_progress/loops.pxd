@@ -12,8 +12,6 @@ cdef class LoopWatcher:
     cdef set parked  # asyncio itself holds a sleeping task only weakly
     cdef bint backed_up  # the background thread knows of it
 
-    cdef int serve(self, void* address, bint woken) except -1
-
 
 @cython.final
 cdef class ParkedTask:

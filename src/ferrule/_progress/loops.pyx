@@ -6,32 +6,26 @@ The loop watches one descriptor of ours: an epoll set of those connections and a
 cimport cython
 from cpython.exc cimport PyErr_SetFromErrno
 from libc.math cimport INFINITY
-from libc.stdint cimport uint64_t
 from libc.stdlib cimport free, malloc
 
-from ferrule._base.completion cimport ASLEEP, AWAKE, subscribe, unsubscribe, wake
+from ferrule._base.completion cimport ASLEEP, AWAKE, subscribe, unsubscribe
 from ferrule._base.descriptors cimport generation
 from ferrule._base.epoll cimport BATCH, epoll_event, epoll_wait
 from ferrule._base.lists cimport List, first, pop
 from ferrule._base.native cimport add_atomically, exchange, monotonic
 from ferrule._base.operation cimport Operation
 from ferrule._base.threads cimport Gil, lock, take_gil, unlock
-from ferrule._progress.channel cimport channels
-from ferrule._progress.ownership cimport (
-    CALLER, TO_BACKGROUND, LAST_TASK_RESUMES, LOOP, TASK_PARKS,
-)
+from ferrule._progress.dispatching cimport serve_all
+from ferrule._progress.ownership cimport CALLER, TO_BACKGROUND, LAST_TASK_RESUMES, TASK_PARKS
 from ferrule._progress.policy cimport note_woken
 from ferrule._progress.polling cimport Wait, this_thread
-from ferrule._progress.receives cimport make_plans
+from ferrule._progress.readiness cimport rest
 from ferrule._progress.timeslice cimport note_loop, take_ticket
 from ferrule._progress.watchers cimport add_loop, new_watcher, release
 
 import asyncio
 import sys
 import weakref
-
-cdef enum:
-    TURNS_MIDWAY = 4  # in a slow loop, the next dispatch is far off
 
 cdef dict watchers = {}  # by a weak reference to the loop
 
@@ -78,60 +72,21 @@ cdef class LoopWatcher:
     def __dealloc__(self):
         release(self.watcher)
 
-    cdef int serve(self, void* address, bint woken) except -1:
-        cdef Channel channel = channels.get(<uint64_t>address)
-        cdef Gil gil = Gil(NULL, True)
-        cdef bint needs_plan = True
-        while channel is not None and needs_plan:
-            needs_plan, woken = serve(channel, self.watcher, woken, &gil), False
-            take_gil(&gil)
-            channel.reap()
-            if needs_plan:
-                make_plans(channel)
-        return 0
-
     def dispatch(self):
         """Serves each channel that is ready once, and then wakes the tasks."""
         cdef Watcher* watcher = self.watcher
         cdef epoll_event events[BATCH]
-        cdef void* due[BATCH]
-        cdef int index, count = 0
         if watcher.epoll.generation != generation:
             return
         note_loop(watcher.epoll.fd)
         add_atomically(&watcher.turns, 1)
         exchange(&watcher.waker.state, AWAKE)
         try:
-            lock(&watcher.waker.mutex)
-            while count < BATCH and first(&watcher.due) != NULL:
-                due[count] = pop(&watcher.due)
-                count += 1
-            unlock(&watcher.waker.mutex)
-            for index in range(epoll_wait(watcher.epoll.fd, events, BATCH, 0)):
-                if events[index].data.u64:
-                    self.serve(<void*>events[index].data.u64, True)
-                    count = remove(due, count, <void*>events[index].data.u64)
-            for index in range(count):
-                self.serve(due[index], False)
+            serve_all(watcher, events, epoll_wait(watcher.epoll.fd, events, BATCH, 0))
             while (task := next_ready(watcher)) is not None:
                 resolve((<ParkedTask>task).future)
         finally:
-            exchange(&watcher.waker.state, ASLEEP)
-            lock(&watcher.waker.mutex)
-            count = first(&watcher.due) != NULL or first(&watcher.waker.ready) != NULL
-            unlock(&watcher.waker.mutex)
-            if count:
-                wake(&watcher.waker)
-
-
-cdef int remove(void** items, int count, void* item) noexcept:
-    """A second turn would read past a message whose task has yet to post its next buffer."""
-    cdef int index
-    for index in range(count):
-        if items[index] == item:
-            items[index] = items[count - 1]
-            return count - 1
-    return count
+            rest(watcher, True)
 
 
 cdef object next_ready(Watcher* watcher):
@@ -140,29 +95,6 @@ cdef object next_ready(Watcher* watcher):
     task = <object>pop(ready) if first(ready) != NULL else None
     unlock(&watcher.waker.mutex)
     return task
-
-
-cdef bint serve(Channel channel, Watcher* watcher, bint woken, Gil* gil) noexcept nogil:
-    """Returns whether a receive needs a plan."""
-    cdef uint64_t moves
-    cdef bint needs_plan
-    channel.enter(gil)
-    if channel.owner == LOOP and channel.watcher == watcher:
-        for _ in range(TURNS_MIDWAY):
-            moves = channel.session.moves
-            channel.session.progress(woken, NULL)
-            woken = False
-            if channel.session.moves == moves or channel.link.end_turn:
-                break
-            if not channel.session.is_midway():
-                break
-        if channel.session.is_serving():
-            channel.move(TO_BACKGROUND, NULL)
-    elif channel.poller == watcher:  # no task has come back for it
-        channel.unwatch()
-    needs_plan = first(&channel.session.inbox.unplanned) != NULL
-    channel.leave()
-    return needs_plan
 
 
 cdef void park_on(Channel channel, Watcher* watcher, Gil* gil) noexcept nogil:

@@ -2,7 +2,7 @@ cdef enum Owner:  # who drives a connection
     BACKGROUND
     CALLER  # a thread or task that polls it, or that did a moment ago; nobody sleeps on it
     THREAD  # which is parked on its descriptor
-    LOOP  # which has it in its epoll set
+    LOOP  # an event loop or a selector, which has it in its epoll set
     UNCHANGED
 
 cdef enum Move:

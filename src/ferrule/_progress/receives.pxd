@@ -12,6 +12,7 @@ cpdef enum Form:  # of a receive's result, and what its `argument` is
     PARTS_INTO  # buffers
     PLANNED  # a plan, as in _api/arrays.py
     FOUND  # by a probe
+    DISCARDED
 
 
 @cython.final

@@ -19,6 +19,7 @@ from ferrule._base.segments cimport Segments, add_segment
 from ferrule._base.storage cimport new_bytearray
 from ferrule._base.system cimport sched_yield
 from ferrule._base.threads cimport Gil, take_gil
+from ferrule._progress.reports cimport explain_queue
 from ferrule._protocol cimport message as modes
 from ferrule._protocol.frames cimport table_size
 from ferrule._protocol.link cimport (
@@ -34,8 +35,9 @@ cdef enum:
     LONG_COPY = 1 << 20  # worth the risk of having to win the GIL back
 
 cdef uint64_t RESERVED = 1ULL << 63
-cdef modes.Mode[6] MODES = [
-    modes.NEW, modes.INTO, modes.NEW, modes.BY_SIZES, modes.BY_FIRST_PART, modes.PROBE
+cdef modes.Mode[7] MODES = [
+    modes.NEW, modes.INTO, modes.NEW, modes.BY_SIZES, modes.BY_FIRST_PART, modes.PROBE,
+    modes.DISCARD,
 ]
 
 cdef struct Outline:  # what a plan is made from
@@ -243,8 +245,12 @@ cdef class Receiving(ChannelOperation):
             self.abandon()
 
     def describe(self):
-        tag = f" with tag {self.receive.tag}" if self.receive.tag % RESERVED else ""
-        return f"waiting for a message{tag} from {self.channel.peer}"
+        if self.receive.tag >= RESERVED:
+            return f"waiting for a message from {self.channel.peer}"
+        return f"waiting for a message with tag {self.receive.tag} from {self.channel.peer}"
+
+    def hindrance(self):
+        return explain_queue(self.channel, self.receive.tag) if self.receive.tag < RESERVED else ""
 
 
 cdef object too_small(uint64_t size, uint64_t room, str part):
@@ -286,7 +292,7 @@ cdef Receiving post(Channel channel, uint64_t tag, Form form, argument, bint hol
     channel.leave()
     take_gil(&gil)
     channel.reap()
-    if not started:
+    if not started and form != DISCARDED:
         receiving.result()
     return receiving
 
@@ -298,6 +304,11 @@ def start_receive(wrapper, Channel channel, tag, Form form, argument):
 
 def start_reserved_receive(Channel channel, number):
     return post(channel, RESERVED | check_tag(number), WHOLE, None, False)
+
+
+def discard(Channel channel, tag):
+    """It takes its turn among the receives of its tag, and only the engine holds it."""
+    post(channel, check_tag(tag), DISCARDED, None, False)
 
 
 def start_probe(Channel channel, tag):

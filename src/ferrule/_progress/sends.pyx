@@ -8,10 +8,11 @@ from libc.stdlib cimport free, malloc
 
 from ferrule._base.buffers cimport READABLE, Buffers, check_tag, hold, is_contiguous
 from ferrule._base.lists cimport unlink
-from ferrule._base.threads cimport Gil, take_gil
+from ferrule._base.threads cimport Gil, take_gil, unlock
 from ferrule._progress.channel cimport ChannelOperation
+from ferrule._progress.reports cimport Obstacle, explain_obstacle, obstacle_to
 from ferrule._protocol.frames cimport MAX_EAGER, MAX_PARTS, table_size
-from ferrule._protocol.link cimport CANCELLED, ENDED, NOT_OPEN, SUCCEEDED, Ticket
+from ferrule._protocol.link cimport CANCELLED, ENDED, NOT_OPEN, PENDING, SUCCEEDED, Ticket
 from ferrule._protocol.outbox cimport BUFFERED, NOT_EAGER, WRITTEN, Eagerness, Flush, Send
 from ferrule._protocol.session cimport DRAINING, OPEN
 from ferrule._protocol.writer cimport Verdict
@@ -33,6 +34,7 @@ cdef class Sending(ChannelOperation):
     cdef Send send
     cdef Buffers buffers
     cdef Verdict* verdicts  # of a batch
+    cdef Obstacle obstacle  # when it was stopped
 
     def __dealloc__(self):
         free(self.verdicts)
@@ -78,6 +80,7 @@ cdef class Sending(ChannelOperation):
         return self
 
     cdef void stop(self) noexcept nogil:
+        self.obstacle = obstacle_to(self.channel.session.outbox, &self.send)
         self.channel.session.outbox.stop(&self.send, CANCELLED)
 
     cdef bint holds_buffers(self) noexcept:
@@ -89,7 +92,22 @@ cdef class Sending(ChannelOperation):
         return 0
 
     def describe(self):
-        return f"sending to {self.channel.peer}, which will not see the message"
+        tag = f" with tag {self.send.tag}" if self.send.tag < RESERVED else ""
+        fate = ", which will not see the message" if self.was_cancelled() else ""
+        return f"sending{tag} to {self.channel.peer}{fate}"
+
+    def hindrance(self):
+        cdef Gil gil = Gil(NULL, False)
+        cdef Channel channel = self.channel
+        cdef Obstacle obstacle
+        channel.check_not_forked()
+        channel.enter(&gil)
+        obstacle = self.obstacle
+        if self.ticket.status == PENDING:
+            obstacle = obstacle_to(channel.session.outbox, &self.send)
+        unlock(&channel.mutex)
+        take_gil(&gil)
+        return explain_obstacle(channel, obstacle)
 
 
 cdef int check_size(Channel channel, uint64_t size) except -1:

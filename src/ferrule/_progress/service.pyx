@@ -14,6 +14,7 @@ from ferrule._progress cimport watchers
 from ferrule._progress.background cimport leaving, start_background
 from ferrule._progress.channel cimport TAKEOVER_DELAY, Channel, channels
 from ferrule._progress.receives cimport make_plans
+from ferrule._protocol.stream cimport ABORTED_HERE
 
 import logging
 
@@ -79,7 +80,7 @@ cdef class Channels:
         take_gil(&gil)
         if not self.freeing:
             self.free_spares()
-        log.debug("%s: connected over %s", channel.peer, channel.opened.stream.name)
+        log.info("%s: connected over %s", channel.peer, channel.opened.stream.name)
 
     def free_spares(self):
         self.freeing = self.count > 0
@@ -116,8 +117,12 @@ cdef class Channels:
         self.count -= 1
         channel.opened.stream.close()
         error = channel.error_for(&channel.session.ending)
-        level = logging.WARNING if isinstance(error, ProtocolError) else logging.DEBUG
-        state = "closed" if isinstance(error, Closed) else "failed"
+        level = logging.WARNING if isinstance(error, ProtocolError) else logging.INFO
+        state = "failed"
+        if channel.session.ending.kind == ABORTED_HERE or channel.session.farewell != NULL:
+            state = "aborted"
+        elif isinstance(error, Closed):
+            level, state = logging.DEBUG, "closed"
         log.log(level, "%s: %s: %s", channel.peer, state, error)
         return 0
 

@@ -240,7 +240,7 @@ cdef object conclude(Operation operation, double limit):
     if not operation.is_finished():
         doing = operation.describe
         if operation.cancel():
-            raise TimeoutError(f"timed out after {limit:g} s {doing()}")
+            raise TimeoutError(f"timed out after {limit:g} s {doing()}{operation.hindrance()}")
     return operation.result()
 
 

@@ -6,7 +6,7 @@ from ferrule._base.lists cimport List, Node
 from ferrule._base.threads cimport Mutex
 
 
-cdef struct Watcher:  # a thread, an event loop or the background, as one that sleeps on connections
+cdef struct Watcher:  # a thread, a loop, a selector or the background, which sleeps on connections
     Waker waker
     Descriptor epoll  # a thread has none
     List due  # channels with work that their descriptors do not show; under the waker's mutex
@@ -15,6 +15,9 @@ cdef struct Watcher:  # a thread, an event loop or the background, as one that s
     Node node
     uint64_t turns, turns_seen
     bint held_up
+    # A selector's.
+    uint64_t is_polled  # the application has its descriptor
+    Node closed  # among the ready
 
 cdef struct Agenda:  # what other threads leave for the background thread
     Mutex mutex  # taken after a channel's

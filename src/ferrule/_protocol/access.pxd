@@ -64,6 +64,7 @@ cdef class Accessor:
     cdef Table by_key  # remote regions
     cdef List regions
     cdef size_t known_ranges
+    cdef uint64_t bytes_got, bytes_put
 
     cdef void add(self, Access* access) noexcept nogil
     cdef void stop(self, Access* access, Status status) noexcept nogil

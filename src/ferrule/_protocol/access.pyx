@@ -171,6 +171,10 @@ cdef class Accessor:
 
     cdef void succeed(self, Access* access) noexcept nogil:
         unlink(&access.node)
+        if access.writing:
+            self.bytes_put += access.local.size
+        else:
+            self.bytes_got += access.local.size
         if access.notice == NULL:
             self.link.finish(&access.ticket, SUCCEEDED)
         else:

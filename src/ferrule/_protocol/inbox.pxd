@@ -38,6 +38,7 @@ cdef class Inbox:
     cdef void collect(self, Receive* receive) noexcept nogil
     cdef void requeue(self, Receive* receive) noexcept nogil
     cdef Message* peek_complete(self, uint64_t tag) noexcept nogil
+    cdef bint has_unclaimed(self) noexcept nogil
     cdef void take_complete(self, Message* message) noexcept nogil
     cdef void count(self, uint64_t tag, uint64_t size, int step) noexcept nogil
     cdef Receive* begin_plan(self) noexcept nogil

@@ -18,13 +18,14 @@ from ferrule._protocol.link cimport (
     MESSAGE, OUT_OF_MEMORY, PENDING, PLAN_FAILED, SUCCEEDED, TOO_SMALL, WITHDRAWN,
 )
 from ferrule._protocol.message cimport (
-    INTO, PROBE, Read, awaits_plan, free_message, free_read, move_from_target, move_to_target,
-    needed_for_plan, open_window, payload_landed, table_adds_up, total_of,
+    DISCARD, INTO, PROBE, Read, awaits_plan, free_message, free_read, move_from_target,
+    move_to_target, needed_for_plan, open_window, payload_landed, table_adds_up, total_of,
 )
 from ferrule._protocol.stream cimport COPIED, NEVER_POSSIBLE
 
 cdef enum:
     WORTH_PAUSING = 16 << 10  # for the caller's next receive, lest a message be copied twice
+    MAX_SEARCH = 1024  # messages; a peer could leave very many unfinished
 
 
 @cython.final
@@ -126,6 +127,20 @@ cdef class Inbox:
             return NULL
         message = <Message*>first(&box.messages)
         return message if message != NULL and message.complete else NULL
+
+    cdef bint has_unclaimed(self) noexcept nogil:
+        """Whether a message that no receive has asked for is whole, or comes only if one asks."""
+        cdef Message* message = <Message*>first(&self.arrivals)
+        cdef Message* head
+        for _ in range(MAX_SEARCH):
+            if message == NULL:
+                return False
+            head = <Message*>first(&message.box.messages)
+            if not is_reserved(head.tag) and first(&head.box.receives) == NULL:
+                if head.complete or head.unpaid:
+                    return True
+            message = <Message*>following(&message.in_arrivals)
+        return True
 
     cdef void take_complete(self, Message* message) noexcept nogil:
         self.count(message.tag, message.size, 1)
@@ -279,6 +294,10 @@ cdef class Inbox:
     cdef void deliver(self, Message* message) noexcept nogil:
         cdef Receive* receive = message.receive
         cdef Mailbox* box = message.box
+        if receive.mode == DISCARD:
+            self.discard(message)
+            self.finish(receive, SUCCEEDED)
+            return
         if receive.target != NULL and not message.in_target:
             self.link.expect_work(message.size)
             move_to_target(message)

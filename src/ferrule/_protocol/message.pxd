@@ -12,6 +12,7 @@ cdef enum Mode:
     BY_SIZES  # its target depends on the sizes of the parts
     BY_FIRST_PART  # and on what the first of them says
     PROBE
+    DISCARD  # its message is freed once it is whole, since until then it may be withdrawn
 
 cdef struct Mailbox:  # of one tag
     uint64_t tag

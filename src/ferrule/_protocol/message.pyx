@@ -21,7 +21,7 @@ cdef bint awaits_plan(Message* message) noexcept nogil:
     if message.receive == NULL or message.receive.target != NULL:
         return False
     if message.receive.mode != NEW:
-        return True
+        return message.receive.mode != DISCARD
     if message.stays or message.complete:
         return False
     return message.size >= WORTH_PLANNING and message.parts <= MAX_PLANNED_PARTS

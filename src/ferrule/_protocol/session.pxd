@@ -3,6 +3,7 @@ from libc.stdint cimport uint64_t
 
 from ferrule._base.lists cimport List, Node
 from ferrule._protocol.access cimport Accessor
+from ferrule._protocol.frames cimport HEADER_SIZE
 from ferrule._protocol.inbox cimport Inbox
 from ferrule._protocol.link cimport Link, Status, Ticket
 from ferrule._protocol.outbox cimport Outbox
@@ -48,6 +49,12 @@ cdef class Session:
     cdef double last_heard, last_traffic, pinged_at, quiet_since
     cdef uint64_t heard_seen, traffic_seen, left_seen, pings
     cdef bint plan_seen
+
+    cdef inline uint64_t count_traffic(self) noexcept nogil:
+        """A number that changes whenever anything but a ping comes or goes."""
+        cdef uint64_t pings = self.pings + self.reader.pings + self.reader.answered_pings
+        cdef uint64_t framed = self.reader.heard + self.writer.written + self.link.size
+        return framed - HEADER_SIZE * pings + self.link.memory.moves
 
     cdef void progress(self, bint woken, Ticket* until) noexcept nogil
     cdef bint read(self, Ticket* until) noexcept nogil

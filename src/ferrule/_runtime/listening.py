@@ -4,6 +4,7 @@ Methods that return a task are for any thread. The rest are for the service thre
 """
 
 import abc
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from ferrule._base.address import Address
@@ -58,6 +59,7 @@ class PendingRequest(abc.ABC, Generic[C]):
         """The client has gone, and the subclass has freed what it held."""
         if self._settle(why) and self in self.listener.requests.items:
             self.listener.requests.items.remove(self)
+            self.listener.tell_observers()
             self.listener.room_changed()
 
     def _settle(self, why: BaseException | str) -> bool:
@@ -80,6 +82,8 @@ class Listener(abc.ABC, Generic[C]):
         self.unanswered: set[PendingRequest[C]] = set()
         self._accepted: Queue[C] = Queue(reactor)
         self._accepting = 0
+        self.observers: set[Callable[[bool], object]] = set()
+        self.requests.on_change = self._accepted.on_change = self.tell_observers
         reactor.resources.add(self)
 
     @abc.abstractmethod
@@ -98,6 +102,21 @@ class Listener(abc.ABC, Generic[C]):
     @property
     def full(self) -> bool:
         return len(self.requests.items) >= self.backlog
+
+    @property
+    def ready(self) -> bool:
+        """Whether `accept` would not wait for a client."""
+        return bool(self.requests.items or self._accepted.items or self.closed)
+
+    def observe(self, observer: Callable[[bool], object]) -> None:
+        """From any thread. It is told of `ready` until it is taken out of `observers`."""
+        self.observers.add(observer)
+        observer(self.ready)
+        self.reactor.call_soon(self.tell_observers)  # in case that was stale already
+
+    def tell_observers(self) -> None:
+        for observer in self.observers.copy():
+            observer(self.ready)
 
     def announce(self, request: PendingRequest[C]) -> None:
         if self.closed:
@@ -149,6 +168,7 @@ class Listener(abc.ABC, Generic[C]):
         """Apart from the calls that want them, so that giving up a call drops no client."""
         while self.requests.items and self._accepted.demand > self._accepting:
             self._start_accepting(self.requests.items.popleft())
+            self.tell_observers()
             self.room_changed()
 
     def _start_accepting(self, request: PendingRequest[C]) -> None:

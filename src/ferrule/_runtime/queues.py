@@ -17,6 +17,7 @@ class Queue(Generic[T]):
         self.reactor = reactor
         self.items: deque[T] = deque()
         self.on_taken = on_taken
+        self.on_change: Callable[[], object] = lambda: None
         self._takers: deque[Task[T]] = deque()
         self._end: BaseException | None = None
 
@@ -60,7 +61,14 @@ class Queue(Generic[T]):
             if not self.items:
                 assert self._end is not None
                 task.fail(self._end)
-            elif task.succeed(self.items[0]):
-                self.items.popleft()
-                if self.on_taken:
-                    self.on_taken()
+            elif not task.finished:
+                self._hand_over(task)
+        self.on_change()
+
+    def _hand_over(self, task: Task[T]) -> None:
+        item = self.items.popleft()
+        self.on_change()  # first, or the taker's selector might still find the item there
+        if not task.succeed(item):
+            self.items.appendleft(item)
+        elif self.on_taken:
+            self.on_taken()
