@@ -124,16 +124,35 @@ def test_a_demanded_transport_that_the_server_lacks_is_status_5():
             assert "shm: at the server" in command.failure(5, name, f"shm://{server.address}")
 
 
+def test_ping_checks_any_listener_and_its_application_sees_nothing():
+    with ferrule.listen("127.0.0.1:0", ping_reply=b"v2\x1b[2J", secret="s") as listener:
+        with ThreadPoolExecutor() as pool:
+            accepted = pool.submit(listener.accept)
+            report = command.report("ping", listener.address, FERRULE_SECRET="s")
+            text = command.run("ping", f"tcp://{listener.address}", FERRULE_SECRET="s").stdout
+            assert "same secret" in command.failure(4, "ping", listener.address)
+            with ferrule.connect(listener.address, private_data=b"first", secret="s"):
+                assert accepted.result().private_data == b"first"
+    assert (report["transport"], report["count"], report["reply"]) == ("shm", 0, "v2\x1b[2J")
+    assert "it is listening, and says 'v2\\x1b[2J'" in text
+
+
+def test_ping_checks_a_node():
+    with ferrule.Node("127.0.0.1:0") as node:
+        assert command.report("ping", node.address)["reply"] == ""
+
+
 def test_another_application_is_sent_no_message():
     with ferrule.listen("127.0.0.1:0") as listener, ThreadPoolExecutor() as pool:
-        line = pool.submit(command.failure, 1, "ping", listener.address)
+        line = pool.submit(command.failure, 1, "bench", listener.address)
         with pytest.raises(ferrule.PeerLost):
             listener.accept(timeout=60).probe(timeout=60)
         assert "is not `ferrule serve`" in line.result()
 
 
 def test_an_echo_that_differs_is_a_failure():
-    with ferrule.listen("127.0.0.1:0") as listener, ThreadPoolExecutor() as pool:
+    listener = ferrule.listen("127.0.0.1:0", ping_reply=WELCOME)
+    with listener, ThreadPoolExecutor() as pool:
         line = pool.submit(command.failure, 1, "ping", listener.address, "--size", 1000)
         connection = listener.next_request(timeout=60).accept(WELCOME)
         first = connection.recv(timeout=60)

@@ -16,6 +16,7 @@ Integers: TypeAlias = Any  # a list, an array or a tensor of them
 
 TRANSPORTS = ("shm", "rdma", "tcp")
 MAX_PRIVATE_DATA = 4096
+MAX_PING_REPLY = 128  # fits an accept on every fabric
 CONNECT_TIMEOUT = 30.0
 CLOSE_TIMEOUT = 10.0
 BACKLOG = 1024
@@ -34,6 +35,7 @@ class OptionArguments(TypedDict, total=False):
     max_buffered: int
     spin: float
     dualstack_ipv6: bool
+    ping_reply: Buffer
 
 
 class Options(NamedTuple):
@@ -46,6 +48,7 @@ class Options(NamedTuple):
     spin: float = 50e-6
     silence_timeout: float | None = None
     dualstack_ipv6: bool = True
+    ping_reply: bytes = b""
 
     @property
     def takes_software_rdma(self) -> bool:
@@ -171,4 +174,5 @@ _CHECKS: dict[str, Any] = {
     "max_buffered": lambda name, value: check_count(name, value, 0),
     "spin": _check_spin,
     "dualstack_ipv6": _check_flag,
+    "ping_reply": lambda name, value: check_private_data(value, MAX_PING_REPLY),
 }

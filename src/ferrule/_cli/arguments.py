@@ -47,7 +47,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     serve.add_argument("--until-end-of-input", action="store_true", help=argparse.SUPPRESS)
     _add_connection_options(serve)
 
-    ping = command("ping", "connect to `ferrule serve` and time some round trips")
+    ping = command("ping", "check any ferrule listener, and time round trips to `ferrule serve`")
     ping.add_argument("address", metavar="ADDRESS", help="where it listens")
     _add_connection_options(ping)
     ping.add_argument(

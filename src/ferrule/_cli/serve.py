@@ -27,7 +27,11 @@ def run(given: argparse.Namespace) -> None:
     secret = read_secret(given)
     with step("listening"):
         listener = ferrule.listen(
-            given.address, transports=given.transports, secret=secret, max_message_size=MAX_SIZE
+            given.address,
+            transports=given.transports,
+            secret=secret,
+            max_message_size=MAX_SIZE,
+            ping_reply=WELCOME,
         )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if given.until_end_of_input:

@@ -23,6 +23,7 @@ MAX_SIZE = 64 << 20
 WELCOME = b"ferrule serve 1"
 ECHO = b""  # so that any program can try it
 SINK = b"ferrule sink"
+HEALTH_CHECK = b"\x89ferrule ping"  # which every listener answers itself
 
 _NUMBER = struct.Struct("<Q")
 _SHIFT = 64  # keeps the second payload as well aligned as the first
@@ -70,17 +71,20 @@ class Server(NamedTuple):
     secret: bytes | None
     timeout: float
 
-    @contextlib.contextmanager
-    def connect(self, service: bytes) -> Iterator[ferrule.Connection]:
+    def dial(self, private_data: bytes) -> ferrule.Connection:
         with step("connecting", Exit.UNREACHABLE):
-            connection = ferrule.connect(
+            return ferrule.connect(
                 self.address,
-                private_data=service,
+                private_data=private_data,
                 transports=self.transports,
                 secret=self.secret,
                 timeout=self.timeout,
                 max_message_size=MAX_SIZE,
             )
+
+    @contextlib.contextmanager
+    def connect(self, service: bytes) -> Iterator[ferrule.Connection]:
+        connection = self.dial(service)
         try:
             if connection.private_data != WELCOME:
                 raise Failure(

@@ -24,6 +24,7 @@ from ferrule._base.options import (
     check_private_data,
     parse_options,
 )
+from ferrule._connect import health
 from ferrule._progress.channel import Channel
 from ferrule._progress.service import Channels
 from ferrule._runtime.listening import Listener
@@ -74,6 +75,7 @@ async def open_listener(
     listener: Listener[Channel] = await listen(
         reactor, address, backlog, options, finish, Channel.abort
     )
+    listener.answer_itself = functools.partial(health.answer, options.ping_reply)
     log.debug("listening on %s", listener.address)
     return listener
 

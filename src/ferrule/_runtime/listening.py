@@ -82,6 +82,7 @@ class Listener(abc.ABC, Generic[C]):
         self.unanswered: set[PendingRequest[C]] = set()
         self._accepted: Queue[C] = Queue(reactor)
         self._accepting = 0
+        self.answer_itself: Callable[[PendingRequest[C]], bool] = lambda request: False
         self.observers: set[Callable[[bool], object]] = set()
         self.requests.on_change = self._accepted.on_change = self.tell_observers
         reactor.resources.add(self)
@@ -123,6 +124,8 @@ class Listener(abc.ABC, Generic[C]):
             request.reject()
             return
         self.unanswered.add(request)
+        if self.answer_itself(request):
+            return
         if self._accepted.demand > self._accepting and not (
             self.requests.items or self.requests.demand
         ):
