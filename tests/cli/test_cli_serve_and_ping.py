@@ -125,14 +125,14 @@ def test_a_demanded_transport_that_the_server_lacks_is_status_5():
 
 
 def test_ping_checks_any_listener_and_its_application_sees_nothing():
-    with ferrule.listen("127.0.0.1:0", ping_reply=b"v2\x1b[2J", secret="s") as listener:
-        with ThreadPoolExecutor() as pool:
-            accepted = pool.submit(listener.accept)
-            report = command.report("ping", listener.address, FERRULE_SECRET="s")
-            text = command.run("ping", f"tcp://{listener.address}", FERRULE_SECRET="s").stdout
-            assert "same secret" in command.failure(4, "ping", listener.address)
-            with ferrule.connect(listener.address, private_data=b"first", secret="s"):
-                assert accepted.result().private_data == b"first"
+    listener = ferrule.listen("127.0.0.1:0", ping_reply=b"v2\x1b[2J", secret="s")
+    with ThreadPoolExecutor() as pool, listener:
+        accepted = pool.submit(listener.accept)
+        report = command.report("ping", listener.address, FERRULE_SECRET="s")
+        text = command.run("ping", f"tcp://{listener.address}", FERRULE_SECRET="s").stdout
+        assert "same secret" in command.failure(4, "ping", listener.address)
+        with ferrule.connect(listener.address, private_data=b"first", secret="s"):
+            assert accepted.result().private_data == b"first"
     assert (report["transport"], report["count"], report["reply"]) == ("shm", 0, "v2\x1b[2J")
     assert "it is listening, and says 'v2\\x1b[2J'" in text
 

@@ -60,7 +60,9 @@ def test_a_listener_is_ready_while_a_client_waits_and_once_closed(route, front, 
         selector.register(listener)
         assert selector.select(timeout=0) == []
         address, options = str(listener.address), {"source": route.source, **route.options}
-        remote.start(lambda front, state: state.update(connection=front.connect(address, **options)))
+        remote.start(
+            lambda front, state: state.update(connection=front.connect(address, **options))
+        )
         assert selector.select(timeout=PATIENCE) == [listener]
         connection = listener.accept(timeout=PATIENCE)
         assert selector.select(timeout=0) == []

@@ -15,7 +15,10 @@ def pair(request):
         made.extend([ferrule.connect(listener.address, **options), accepted.result()])
         return made[-2:]
 
-    with ThreadPoolExecutor(1) as pool, ferrule.listen(f"{request.param}://127.0.0.1:0") as listener:
+    with (
+        ThreadPoolExecutor(1) as pool,
+        ferrule.listen(f"{request.param}://127.0.0.1:0") as listener,
+    ):
         yield pair
     for connection in made:
         connection.abort()

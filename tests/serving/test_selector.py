@@ -53,7 +53,8 @@ def test_every_client_among_idle_ones_is_answered_in_order(pair):
         clients = [pool.submit(ask, client) for client, _ in pairs[:4]]
         busy = {server for _, server in pairs[:4]}
         while busy:
-            assert (ready := selector.select(timeout=PATIENCE))
+            ready = selector.select(timeout=PATIENCE)
+            assert ready
             for server in ready:
                 try:
                     server.send(server.recv(timeout=0))
@@ -75,6 +76,7 @@ def test_the_descriptor_follows_the_queue_with_no_call_of_select(pair):
             for _ in range(2):
                 assert select.select([selector, other], [], [], 0)[0] == [selector, other]
                 server.recv(timeout=0)
+            assert other.select(timeout=0) == []  # which drives it, and may have a wake-up to read
             assert select.select([selector, other], [], [], 0)[0] == []
 
 
