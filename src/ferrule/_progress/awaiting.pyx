@@ -5,10 +5,10 @@ from ferrule._base.operation cimport Operation
 from ferrule._progress.channel cimport Channel
 from ferrule._progress.loops cimport ParkedTask, running_loop
 from ferrule._progress.polling cimport (
-    FINISHED, NEEDS_PYTHON, OUT_OF_TIME, Outcome, Waiting, any_finished, end_wait, poll,
+    FINISHED, IDLE, NEEDS_PYTHON, OUT_OF_TIME, Outcome, Waiting, any_finished, end_wait, poll,
     regain_gil, waiting_for, waiting_for_any,
 )
-from ferrule._progress.timeslice cimport begin_slice, slice_end, take_ticket
+from ferrule._progress.timeslice cimport begin_slice, is_left_to_loop, slice_end, take_ticket
 from ferrule._progress.waiting cimport check_timeout, conclude
 
 import asyncio
@@ -17,6 +17,8 @@ import asyncio
 cdef int poll_for_slice(Waiting waiting, double deadline) except -1:
     cdef Outcome outcome = NEEDS_PYTHON
     cdef size_t index
+    if waiting.wait.channel_count == 1 and is_left_to_loop(waiting.wait.channels[0]):
+        return IDLE
     waiting.wait.deadline, waiting.wait.is_task = min(deadline, slice_end()), True
     while True:
         outcome = poll(&waiting.wait)

@@ -20,7 +20,7 @@ from ferrule._progress.ownership cimport CALLER
 from ferrule._progress.polling cimport Blocked, Thread, attend, await_input, this_thread
 from ferrule._progress.receives cimport INTO, WHOLE, Form, post
 from ferrule._progress.sends cimport send_buffer
-from ferrule._progress.timeslice cimport slice_end, slice_left
+from ferrule._progress.timeslice cimport leave_to_loop, slice_end, slice_left
 from ferrule._progress.waiting cimport check_timeout, finish
 from ferrule._protocol.frames cimport MAX_EAGER
 from ferrule._protocol.message cimport Message
@@ -108,7 +108,7 @@ cdef object take(Channel channel, uint64_t tag, buffer, double limit, bint is_ta
         hold(buffer, &held, WRITABLE | CONTIGUOUS)
         view = &held
     size = take_once(channel, tag, view, &made, limit > 0, is_task)
-    if size == EMPTY and limit > 0:
+    if size == EMPTY and limit > 0 and not (is_task and leave_to_loop(<void*>channel)):
         if limit < INFINITY:
             deadline = monotonic() + limit
         if await_input(channel, min(deadline, slice_end()) if is_task else deadline, is_task):

@@ -10,6 +10,7 @@ from ferrule._progress.watchers cimport Watcher
 cdef class LoopWatcher:
     cdef Watcher* watcher
     cdef set parked  # asyncio itself holds a sleeping task only weakly
+    cdef void* latest  # of them to park, while it is parked
     cdef bint backed_up  # the background thread knows of it
 
 

@@ -20,7 +20,7 @@ from ferrule._progress.ownership cimport CALLER, TO_BACKGROUND, LAST_TASK_RESUME
 from ferrule._progress.policy cimport note_woken
 from ferrule._progress.polling cimport Wait, this_thread
 from ferrule._progress.readiness cimport rest
-from ferrule._progress.timeslice cimport note_loop, take_ticket
+from ferrule._progress.timeslice cimport expect_others, note_loop, take_ticket
 from ferrule._progress.watchers cimport add_loop, new_watcher, release
 
 import asyncio
@@ -147,7 +147,7 @@ cdef class ParkedTask:
         if self.subscriptions == NULL:
             raise MemoryError
         self.loop.parked.add(self)
-        self.waiting = waiting
+        self.waiting, self.loop.latest = waiting, <void*>self
         if wait.channel_count and not self.loop.backed_up:
             self.loop.backed_up = True
             add_loop(self.loop.watcher)
@@ -168,6 +168,10 @@ cdef class ParkedTask:
             for index in range(wait.count):
                 unsubscribe(&self.subscriptions[index])
             resume_on_all(wait)
+            if self.loop.latest == <void*>self:
+                self.loop.latest = NULL
+            elif self.loop.latest != NULL:
+                expect_others()
             # Only now, since the way through the loop is most of what a task's wake-up costs.
             note_woken(&this_thread().policy, wait.spin, monotonic())
         if self.loop is not None and self.loop.parked is not None:

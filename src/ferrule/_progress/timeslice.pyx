@@ -14,6 +14,7 @@ cdef extern from * nogil:
         double end, next_look;
         unsigned calls_until_look, tickets, behind;
         int epoll;
+        void *found_empty;
     } slice = {.epoll = -1};
     """
     struct Slice:
@@ -23,6 +24,7 @@ cdef extern from * nogil:
         unsigned tickets
         unsigned behind
         int epoll
+        void* found_empty  # a channel; it is only compared
     Slice current "slice"  # of the task that is running on this thread
 
 cdef double TURN = 500e-6
@@ -37,7 +39,7 @@ cdef unsigned take_ticket() noexcept:
 
 
 cdef void begin_slice(unsigned ticket) noexcept:
-    current.behind = current.tickets - ticket
+    current.behind, current.found_empty = current.tickets - ticket, NULL
     current.end = monotonic() + max(TURN / (1.0 + current.behind), MIN_SLICE)
 
 
@@ -58,6 +60,24 @@ cdef bint slice_left() noexcept:
         return False
     current.calls_until_look = CALLS_BETWEEN_LOOKS
     return True
+
+
+cdef void expect_others() noexcept:
+    """Tasks are taking turns, so a poll in this slice would only be cut short."""
+    current.behind = max(current.behind, 1)
+
+
+cdef bint leave_to_loop(void* channel) noexcept:
+    """After a look has found nothing. If other tasks wait, this one parks without another."""
+    current.found_empty = channel if current.behind else NULL
+    return current.behind
+
+
+cdef bint is_left_to_loop(void* channel) noexcept:
+    """True once, for the wait that follows."""
+    cdef bint left = current.found_empty == channel
+    current.found_empty = NULL
+    return left
 
 
 cdef bint loop_wanted(double now) noexcept nogil:
