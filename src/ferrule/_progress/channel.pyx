@@ -94,9 +94,11 @@ cdef class Channel:
     cdef void leave(self) noexcept nogil:
         """Writes pending frames, completes finished operations, arms the owner, and unlocks."""
         cdef bint needs_plan
+        if self.session.answers_late:  # so that a message is ready before its sender's flush ends
+            self.tell_selectors()
         self.session.write_pending()
         store_release(&self.traffic, self.session.count_traffic())
-        if first(&self.interests) != NULL:  # before a caller can learn that it has the message
+        if self.session.answers_late:  # again, since writing may have ended it
             self.tell_selectors()
         if first(&self.link.finished) != NULL:
             self.publish()

@@ -15,7 +15,7 @@ from ferrule._base.completion cimport (
 )
 from ferrule._base.descriptors cimport generation
 from ferrule._base.epoll cimport BATCH, epoll_event, epoll_wait
-from ferrule._base.lists cimport Node, append, following, unlink
+from ferrule._base.lists cimport Node, append, first, following, unlink
 from ferrule._base.native cimport add_atomically, exchange, load_acquire, monotonic
 from ferrule._base.operation cimport Operation
 from ferrule._base.system cimport thread_id
@@ -208,6 +208,7 @@ cdef void link(Channel channel, Interest* interest, bint adds) noexcept:
         append(&channel.interests, &interest.in_channel, interest)
     else:
         unlink(&interest.in_channel)
+    channel.session.answers_late = first(&channel.interests) != NULL
     channel.leave()
     take_gil(&gil)
 

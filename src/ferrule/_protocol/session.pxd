@@ -43,6 +43,7 @@ cdef class Session:
     cdef List closes
     cdef bint closing_here, close_sent, close_answered
     cdef char* farewell  # the reason of an ABORT that takes the place of CLOSE
+    cdef bint answers_late  # what a turn has read is answered only by `write_pending`
     cdef uint64_t moves  # grows with every turn that gets something done
 
     cdef double silence_timeout

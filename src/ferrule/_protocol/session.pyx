@@ -69,7 +69,7 @@ cdef class Session:
             self.end(CLOSED_BY_PEER, "")
         elif self.stream.fault.kind:
             self.end(self.stream.fault.kind, self.stream.fault.text)
-        else:
+        elif not (moved and self.answers_late):
             moved |= self.write()
         self.moves += moved
 
