@@ -146,3 +146,10 @@ def test_stats_count_gets_and_puts_and_the_time_since_any_traffic(connection, re
     before = time.monotonic()
     connection.send(b"")
     assert connection.stats()["idle_seconds"] < time.monotonic() - before + 0.05
+
+
+def test_a_listener_answers_a_health_check_itself(serve, dial, remote):
+    check = dial(serve(ping_reply=b"well"), private_data=b"\x89ferrule ping")
+    assert check.private_data == b"well"
+    assert outcome(check.recv, timeout=PATIENCE) == "PeerLost"
+    assert remote.call(lambda listener: outcome(listener.accept, timeout=0)) == "TimeoutError"
