@@ -55,7 +55,7 @@ cdef str explain_queue(Channel channel, uint64_t tag):
     if channel.generation != generation:
         return ""
     channel.enter(&gil)
-    arriving = is_arriving(channel.session.inbox, tag)
+    arriving = is_arriving(channel, tag)
     message = <Message*>first(&channel.session.inbox.arrivals)
     while message != NULL and count < LOOKED_AT:
         found[count], count = message.tag, count + 1
@@ -72,8 +72,8 @@ cdef str explain_queue(Channel channel, uint64_t tag):
     return f"; messages are queued with tag{'s' if len(tags) > 1 else ''} {named}{more}"
 
 
-cdef bint is_arriving(Inbox inbox, uint64_t tag) noexcept nogil:
-    cdef Mailbox* box = <Mailbox*>table_get(&inbox.mailboxes, tag)
+cdef bint is_arriving(Channel channel, uint64_t tag) noexcept nogil:
+    cdef Mailbox* box = <Mailbox*>table_get(&channel.session.inbox.mailboxes, tag)
     return box != NULL and first(&box.messages) != NULL
 
 
@@ -118,6 +118,8 @@ cdef void count_queued(Inbox inbox, Pending* pending) noexcept nogil:
 def activity(Channel channel):
     """The keys of `stats()` that tell what is under way."""
     cdef Gil gil = Gil(NULL, False)
+    cdef Outbox outbox = channel.session.outbox
+    cdef Inbox inbox = channel.session.inbox
     cdef Pending pending = Pending(0, 0, NO_OBSTACLE, NULL, 0)
     cdef bint ours = channel.generation == generation
     cdef uint64_t got, put
@@ -125,9 +127,9 @@ def activity(Channel channel):
     cdef size_t index
     if ours:  # in a forked child, the lists may be half changed
         channel.enter(&gil)
-        count_sends(channel.session.outbox, &pending)
-        count_receives(channel.session.inbox, &pending)
-        count_queued(channel.session.inbox, &pending)
+        count_sends(outbox, &pending)
+        count_receives(inbox, &pending)
+        count_queued(inbox, &pending)
     got, put = channel.session.accessor.bytes_got, channel.session.accessor.bytes_put
     if ours:
         unlock(&channel.mutex)

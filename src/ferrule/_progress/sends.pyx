@@ -13,7 +13,7 @@ from ferrule._progress.channel cimport ChannelOperation
 from ferrule._progress.reports cimport Obstacle, explain_obstacle, obstacle_to
 from ferrule._protocol.frames cimport MAX_EAGER, MAX_PARTS, table_size
 from ferrule._protocol.link cimport CANCELLED, ENDED, NOT_OPEN, PENDING, SUCCEEDED, Ticket
-from ferrule._protocol.outbox cimport BUFFERED, NOT_EAGER, WRITTEN, Eagerness, Flush, Send
+from ferrule._protocol.outbox cimport BUFFERED, NOT_EAGER, WRITTEN, Eagerness, Flush, Outbox, Send
 from ferrule._protocol.session cimport DRAINING, OPEN
 from ferrule._protocol.writer cimport Verdict
 
@@ -99,12 +99,13 @@ cdef class Sending(ChannelOperation):
     def hindrance(self):
         cdef Gil gil = Gil(NULL, False)
         cdef Channel channel = self.channel
+        cdef Outbox outbox = channel.session.outbox
         cdef Obstacle obstacle
         channel.check_not_forked()
         channel.enter(&gil)
         obstacle = self.obstacle
         if self.ticket.status == PENDING:
-            obstacle = obstacle_to(channel.session.outbox, &self.send)
+            obstacle = obstacle_to(outbox, &self.send)
         unlock(&channel.mutex)
         take_gil(&gil)
         return explain_obstacle(channel, obstacle)
