@@ -33,9 +33,10 @@ sanitize: build $(VENV)/extra-test
 	tools/sanitized $(BIN)/python -m pytest --ignore tests/rdma --ignore tests/package \
 		--timeout 600 -m 'not unsanitized' $(ARGS)
 
+# Only what runs in one process: ThreadSanitizer cannot see an order that passes through a peer.
 sanitize-threads: build $(VENV)/extra-test
 	tools/sanitized --threads $(BIN)/python tools/thread_soak.py --seconds 30
-	tools/sanitized --threads $(BIN)/python -m pytest tests/contract --timeout 600 $(ARGS)
+	tools/sanitized --threads $(BIN)/python -m pytest tests/faults/test_tasks_waking_together.py
 
 # Its extensions have their own names, so they lie beside the others.
 test-free-threaded:

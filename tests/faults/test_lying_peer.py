@@ -167,12 +167,13 @@ def test_put_of_another_size_than_its_blocks(front, transport, sent, words):
         assert memory[4:] == bytes(4)
 
 
-def test_blocks_that_would_take_too_long_a_list(front):
+def test_blocks_that_would_take_too_long_a_list_are_denied(front):
     with connected(front, "tcp") as (liar, connection):
         memory = memoryview(bytes(4096))
         region = connection.expose([memory[start : start + 1] for start in range(0, 4096, 2)])
-        liar.write(frame(raw.GET, 1, *struct.unpack("<2Q", region.key), *[0, 2048] * 1100))
-        assert_blames(connection, error_of(connection.recv, timeout=PATIENCE), "too often")
+        liar.write(frame(raw.GET, 1, *struct.unpack("<2Q", region.key), *[0, 2048] * 2200))
+        liar.wait_for(frame(raw.OUTCOME, 1, 6, 0))  # in too many pieces
+        assert not connection.closed
 
 
 def test_region_at_no_address(front):
@@ -221,9 +222,8 @@ def test_table_of_parts_takes_no_memory_until_their_bytes_come(peer):
         before = kit.status("VmHWM", peer.pid)
         peer.start(lambda my: error_of(my.connection.recv_parts, timeout=PATIENCE))
         liar.write(announce(1, 0, count * 4096, raw.UNPAID, parts=count))
-        liar.wait_for(frame(raw.REQUEST, 1, count * 8))
-        liar.write(frame(raw.DATA, 1, body=struct.pack("<Q", 4096) * count))
         liar.wait_for(frame(raw.REQUEST, 1, count * (8 + 4096)))
+        liar.write(frame(raw.DATA, 1, body=struct.pack("<Q", 4096) * count))
         liar.write(frame(raw.DATA, 1, body=b"x") + end(1))
         assert "had not sent" in str(peer.result())
     assert kit.status("VmHWM", peer.pid) - before < 16 * MiB

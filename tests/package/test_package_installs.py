@@ -55,7 +55,7 @@ def build_wheel_from_sdist(folder):
     script = f"from setuptools import build_meta; build_meta.build_sdist({str(folder)!r})"
     run(sys.executable, "-c", script, cwd=fresh_copy(folder))
     (sdist,) = folder.glob("*.tar.gz")
-    run(*PIP, "wheel", "--no-build-isolation", "--no-index", sdist, cwd=folder)
+    run(*PIP, "wheel", "--no-build-isolation", "--no-deps", "--no-index", sdist, cwd=folder)
     (wheel,) = folder.glob("*.whl")
     return sdist, wheel
 
@@ -150,7 +150,7 @@ def test_the_wheel_holds_the_package_its_types_and_nothing_else(rdma_headers, ar
     assert names - compiled == sources("*.py", "*.pyi") | {"ferrule/py.typed"}
 
 
-def test_the_wheel_has_full_metadata_and_requires_nothing(archives):
+def test_the_wheel_has_full_metadata_and_requires_only_msgpack(archives):
     folder = f"ferrule-{ferrule.__version__}.dist-info"
     with zipfile.ZipFile(archives[1]) as wheel:
         metadata = email.message_from_string(wheel.read(f"{folder}/METADATA").decode())
@@ -160,7 +160,8 @@ def test_the_wheel_has_full_metadata_and_requires_nothing(archives):
     assert "Typing :: Typed" in metadata.get_all("Classifier")
     assert metadata["Description-Content-Type"] == "text/markdown"
     assert metadata.get_payload().strip() == (ROOT / "README.md").read_text().strip()
-    assert all("extra ==" in line for line in metadata.get_all("Requires-Dist"))
+    [required] = [line for line in metadata.get_all("Requires-Dist") if "extra ==" not in line]
+    assert required.startswith("msgpack")
 
 
 def test_the_sdist_holds_every_source_the_manual_and_the_tests(archives):
