@@ -38,6 +38,7 @@ def planner(into: Any) -> Plan:
     wanted, items = layouts.take(into, writable=True)
     if overlap.overlaps_itself(items):
         raise ValueError("`into` has items that share memory, as a broadcast does; use a copy")
+    layouts.prepare_targets([items])
 
     def finish() -> Any:
         note_written(into)

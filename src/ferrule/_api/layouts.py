@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ferrule._api import dtypes
 from ferrule._base import tensors
+from ferrule._base.devices import OnDevice, is_on_device
 from ferrule._base.errors import ProtocolError, printable
 from ferrule._base.lazy import need
 
@@ -47,11 +48,25 @@ class Layout(NamedTuple):
 
 def take(value: Any, *, writable: bool) -> tuple[Layout, Any]:
     """The layout that a value would be sent in, and an opaque view of its items."""
-    array, name = tensors.array_of(value, writable=writable)
+    try:
+        array, name = tensors.array_of(value, writable=writable)
+        items = None
+    except OnDevice:
+        array = items = tensors.device_array_of(value, writable=writable)
+        name = array.dtype_name
     dtype = dtypes.describe(array.dtype) if name is None else dtypes.named(name, array.itemsize)
     flags = array.flags
     order = "F" if flags.f_contiguous and not flags.c_contiguous else "C"
-    return Layout(dtype, array.shape, order, array.itemsize, array.nbytes), tensors.opaque(array)
+    layout = Layout(dtype, array.shape, order, array.itemsize, array.nbytes)
+    return layout, tensors.opaque(array) if items is None else items
+
+
+def prepare_targets(targets: list[Any]) -> None:
+    """Pins the memory that those on a device will need, which a plan must not wait for."""
+    if on_device := [items for items in targets if is_on_device(items) and items.nbytes]:
+        from ferrule._base.gpu.arrays import reserve_ring
+
+        reserve_ring(on_device, sum(items.nbytes for items in targets))
 
 
 def checked(dtype: Any, shape: Any, order: Any) -> Layout:

@@ -1,10 +1,11 @@
-"""Which NumPy arrays are the same memory, and which share only some of it."""
+"""Which arrays are the same memory, and which share only some of it."""
 
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+from ferrule._base.devices import is_on_device
 from ferrule._base.lazy import need
 
 _MAX_PAIRWISE = 32
@@ -38,7 +39,7 @@ def find_overlap(arrays: Sequence[Any]) -> int | None:
 
 
 def _address(array: Any) -> int:
-    return int(array.ctypes.data)
+    return int(array.device_address if is_on_device(array) else array.ctypes.data)
 
 
 def _axes(array: Any) -> list[tuple[int, int]]:
@@ -71,7 +72,7 @@ def _interleaved(arrays: Sequence[Any]) -> Iterator[list[int]]:
 
 def _overlap_within(arrays: list[Any]) -> int | None:
     np = need("numpy")
-    if len(arrays) <= _MAX_PAIRWISE:
+    if len(arrays) <= _MAX_PAIRWISE and not any(map(is_on_device, arrays)):
         pairs = itertools.combinations(range(len(arrays)), 2)
         try:
             shared = (b for a, b in pairs if np.shares_memory(arrays[a], arrays[b], 10_000))

@@ -9,6 +9,7 @@ cdef enum:
     READABLE = 0
     WRITABLE = 1
     CONTIGUOUS = 2
+    ANYWHERE = 4  # it may be on a GPU
 
 cdef struct Held:
     Py_buffer view
@@ -22,8 +23,15 @@ cdef class Buffers:
     cdef Held* held
     cdef size_t count, capacity
     cdef list tensors  # that have to be told when they are written
+    cdef list on_device  # (the size of `segments` when it was added, a DeviceArray)
+    cdef uint64_t device_size
+    cdef object stager  # to be closed before the memory is let go of
+
+    cdef inline uint64_t size(self) noexcept:
+        return self.segments.size + self.device_size
 
     cdef int add(self, value, int needs) except -1
+    cdef int add_from_device(self, value, int needs) except -1
     cdef int add_all(self, values, int needs) except -1
     cdef int take_over(self, Py_buffer* view) except -1
     cdef list spans(self)

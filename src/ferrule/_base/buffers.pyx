@@ -21,6 +21,7 @@ import sys
 from collections.abc import Iterable, Mapping, Set
 
 from ferrule._base import tensors
+from ferrule._base.devices import OnDevice
 
 
 cdef extern from "Python.h":
@@ -154,20 +155,43 @@ cdef Layout* layout_of(Py_buffer* view) except NULL:
 @cython.final
 @cython.no_gc
 cdef class Buffers:
-    """Any number of buffers, whose bytes run through `segments` in order."""
+    """Any number of buffers, in order. `segments` has only those in host memory."""
 
     def __dealloc__(self):
         self.release()
 
     cdef int add(self, value, int needs) except -1:
         cdef Py_buffer view
-        cdef bint foreign = hold(value, &view, needs)
-        self.take_over(&view)
+        cdef int foreign
+        try:
+            foreign = hold(value, &view, needs)
+        except OnDevice:
+            if not needs & ANYWHERE:
+                raise
+            foreign = -1
+        if foreign < 0:
+            foreign = self.add_from_device(value, needs)
+        else:
+            self.take_over(&view)
         if foreign:
             if self.tensors is None:
                 self.tensors = []
             self.tensors.append(value)
         return 0
+
+    cdef int add_from_device(self, value, int needs) except -1:
+        """Returns whether it needs `note_written`."""
+        array = tensors.device_array_of(value, writable=needs & WRITABLE != 0)
+        if needs & CONTIGUOUS and not array.flags.c_contiguous:
+            raise ValueError("the buffer must be contiguous, in C order")
+        if array.nbytes >= (1ULL << 62) - self.size():
+            raise OverflowError("the buffers add up to more bytes than can be counted")
+        if array.nbytes:
+            if self.on_device is None:
+                self.on_device = []
+            self.on_device.append((self.segments.size, array))
+            self.device_size += array.nbytes
+        return needs & WRITABLE != 0
 
     cdef int add_all(self, values, int needs) except -1:
         """One buffer, or several in order."""
@@ -191,7 +215,7 @@ cdef class Buffers:
         memcpy(&held.view, view, sizeof(Py_buffer))
         held.layout = NULL
         self.count += 1
-        if <uint64_t>view.len >= (1ULL << 62) - self.segments.size:
+        if <uint64_t>view.len >= (1ULL << 62) - self.size():
             raise OverflowError("the buffers add up to more bytes than can be counted")
         if is_contiguous(view):
             added = add_segment(&self.segments, <char*>view.buf, view.len)
@@ -216,6 +240,8 @@ cdef class Buffers:
         """May be repeated, also by a finalizer that it sets off."""
         cdef Held* held
         cdef size_t count, index
+        if self.stager is not None:
+            self.stager.close()
         with cython.critical_section(self):
             held, count = self.held, self.count
             self.held, self.count, self.capacity = NULL, 0, 0
@@ -224,14 +250,15 @@ cdef class Buffers:
                 free(held[index].layout)
                 PyBuffer_Release(&held[index].view)
             free(held)
-            self.tensors = None
+            self.tensors = self.on_device = self.stager = None
+            self.device_size = 0
 
 
 def hold_all(values):
     """Keeps contiguous buffers in place for as long as the result lives."""
     cdef Buffers buffers = Buffers.__new__(Buffers)
     try:
-        buffers.add_all(values, CONTIGUOUS)
+        buffers.add_all(values, CONTIGUOUS | ANYWHERE)
     except BaseException:
         buffers.release()
         raise

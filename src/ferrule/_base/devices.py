@@ -5,6 +5,10 @@ from typing import Any
 DLPACK_HOST_DEVICES = (1, 3, 11)  # plain memory, and memory pinned by CUDA or ROCm
 
 
+class OnDevice(TypeError):
+    """Host memory was asked for. A caller that can stage catches this."""
+
+
 def is_on_gpu(value: Any) -> bool:
     """One claim is enough, and the answer holds for this object only, not for its type."""
     try:
@@ -21,5 +25,10 @@ def is_on_gpu(value: Any) -> bool:
         ) from error
 
 
+def is_on_device(items: Any) -> bool:
+    """For what ferrule has taken: whether it is a `DeviceArray`, and not one of NumPy's."""
+    return hasattr(items, "device_address")
+
+
 def on_gpu_error(value: Any) -> TypeError:
-    return TypeError(f"this {type(value).__name__} is in a GPU's memory; copy it to the host first")
+    return OnDevice(f"this {type(value).__name__} is in a GPU's memory; copy it to the host first")

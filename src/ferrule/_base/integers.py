@@ -6,6 +6,7 @@ from collections.abc import Set
 from typing import Any
 
 from ferrule._base import tensors
+from ferrule._base.devices import OnDevice
 
 
 def is_one_integer(value: Any) -> bool:
@@ -33,7 +34,12 @@ def integers(name: str, values: Any, most: int) -> Any:
 
 
 def _from_array(name: str, values: Any, most: int) -> Any:
-    items, foreign_dtype = tensors.array_of(values, writable=False)
+    try:
+        items, foreign_dtype = tensors.array_of(values, writable=False)
+    except OnDevice:
+        on_device = tensors.device_array_of(values, writable=False)
+        _check_length(name, on_device.size, most)
+        items, foreign_dtype = on_device.to_host(), on_device.dtype_name
     if items.size and (foreign_dtype or items.dtype.kind not in "iu"):
         raise TypeError(f"{name} must hold integers, not {foreign_dtype or items.dtype}")
     if items.ndim != 1:

@@ -48,17 +48,7 @@ _REMEDIES = {
 def array_of(value: Any, writable: bool) -> tuple[Any, str | None]:
     """Also gives the dtype's name if NumPy lacks it; the array's items are then opaque."""
     try:
-        tensor = value if type(value) is _Tensor or type(value) is _Parameter else _unwrap(value)
-        _check(tensor)
-        if tensor.requires_grad:
-            tensor = tensor.detach()
-        if tensor.is_conj() or tensor.is_neg():
-            if writable:
-                raise TypeError(
-                    "this tensor is a lazy conjugate or negation, so it cannot be written; "
-                    "use resolve_conj().resolve_neg()"
-                )
-            tensor = _resolve(tensor)
+        tensor = plain(value, writable, True)
         name = _NOT_IN_NUMPY.get(tensor.dtype)
         array = (tensor if name is None else tensor.view(_STAND_INS[tensor.itemsize])).numpy()
     except (RuntimeError, ValueError) as error:
@@ -72,6 +62,29 @@ def array_of(value: Any, writable: bool) -> tuple[Any, str | None]:
     return array, name
 
 
+def plain(value: Any, writable: bool, on_host: bool) -> Any:
+    """A dense tensor outside autograd, whose memory holds its values."""
+    is_plain = type(value) is _Tensor or type(value) is _Parameter
+    tensor = value if is_plain else _unwrap(value, on_host)
+    _check(tensor, on_host)
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.is_conj() or tensor.is_neg():
+        if writable:
+            raise TypeError(
+                "this tensor is a lazy conjugate or negation, so it cannot be written; "
+                "use resolve_conj().resolve_neg()"
+            )
+        tensor = _resolve(tensor)
+    return tensor
+
+
+def dtype_of(tensor: Any) -> tuple[str, str | None]:
+    """NumPy's code for its items, and the dtype's name if they are opaque to NumPy."""
+    name = _NAMES[tensor.dtype]
+    return (_NUMPY_CODES[name], None) if name in _NUMPY_CODES else (f"V{tensor.itemsize}", name)
+
+
 def note_written(tensor: Any) -> None:
     # An inference tensor has no counter, and autograd never saves one.
     with torch._C.DisableTorchFunctionSubclass():
@@ -79,7 +92,7 @@ def note_written(tensor: Any) -> None:
             torch.autograd.graph.increment_version(tensor)
 
 
-def _unwrap(value: Any) -> Any:
+def _unwrap(value: Any, on_host: bool) -> Any:
     kind = type(value)
     for base in kind.__mro__:
         if base.__name__ in _REMEDIES and base.__module__.startswith("torch."):
@@ -98,13 +111,13 @@ def _unwrap(value: Any) -> Any:
             "use as_subclass(torch.Tensor) if they are all that you need"
         )
     with torch._C.DisableTorchFunctionSubclass():
-        if not value.is_meta and is_on_gpu(value):
+        if on_host and not value.is_meta and is_on_gpu(value):
             raise on_gpu_error(value)
         return _Tensor.detach(value)
 
 
-def _check(tensor: Any) -> None:
-    if not tensor.is_cpu:
+def _check(tensor: Any, on_host: bool) -> None:
+    if on_host and not tensor.is_cpu:
         if tensor.is_meta:
             raise TypeError("a meta tensor has no values; use to_empty() on its module and load it")
         raise on_gpu_error(tensor)

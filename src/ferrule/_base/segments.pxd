@@ -1,6 +1,8 @@
 from libc.stdint cimport uint64_t
 from posix.uio cimport iovec
 
+from ferrule._base.stages cimport Stage
+
 cdef enum:
     MAX_DIMENSIONS = 64
     MAX_PIECES = 1024  # that one system call takes
@@ -25,7 +27,8 @@ cdef struct Segments:  # all zeros is an empty one; it may not be moved
     size_t count
     size_t capacity
     uint64_t size
-    bint strided  # whether any is
+    bint strided  # whether any is, or it is staged: no transport may then copy it by itself
+    Stage* stage  # NULL unless it is staged
     Segment only  # spares the commonest case an allocation
 
 
@@ -34,6 +37,7 @@ cdef bint add_strided(Segments* segments, char* start, uint64_t size, Layout* la
                       uint64_t skip) noexcept nogil
 cdef bint add_range(Segments* segments, Segments* source, uint64_t offset,
                     uint64_t size) noexcept nogil
+cdef bint add_ring(Segments* segments, Stage* stage, char* ring, uint64_t size) noexcept nogil
 cdef void clear_segments(Segments* segments) noexcept nogil
 cdef size_t find_segment(Segments* segments, uint64_t offset) noexcept nogil
 cdef uint64_t unstrided_size(Segments* segments, uint64_t offset, uint64_t most) noexcept nogil

@@ -69,12 +69,21 @@ cdef bint add_range(Segments* segments, Segments* source, uint64_t offset,
     return True
 
 
+cdef bint add_ring(Segments* segments, Stage* stage, char* ring, uint64_t size) noexcept nogil:
+    """Makes empty segments go round the ring until they have `size` bytes."""
+    while segments.size < size:
+        if not add_strided(segments, ring, min(stage.capacity, size - segments.size), NULL, 0):
+            return False
+    segments.stage, segments.strided = stage, True
+    return True
+
+
 cdef void clear_segments(Segments* segments) noexcept nogil:
     if segments.capacity > 1:
         free(segments.items)
     segments.items = NULL
     segments.count = segments.capacity = segments.size = 0
-    segments.strided = False
+    segments.stage, segments.strided = NULL, False
 
 
 cdef size_t find_segment(Segments* segments, uint64_t offset) noexcept nogil:

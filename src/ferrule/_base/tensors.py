@@ -7,7 +7,15 @@ from typing import Any
 from ferrule._base.devices import is_on_gpu, on_gpu_error
 from ferrule._base.lazy import loaded_class, need
 
-__all__ = ["array_of", "is_array", "is_on_gpu", "note_written", "opaque", "view_of"]
+__all__ = [
+    "array_of",
+    "device_array_of",
+    "is_array",
+    "is_on_gpu",
+    "note_written",
+    "opaque",
+    "view_of",
+]
 
 # What NumPy's own memmap and matrix keep, none of which bears on their values.
 _HARMLESS_ATTRIBUTES = {"_mmap", "filename", "offset", "mode", "_getitem"}
@@ -66,6 +74,26 @@ def array_of(value: Any, *, writable: bool) -> tuple[Any, str | None]:
     if writable and not array.flags.writeable:
         raise _read_only(value)
     return array, name
+
+
+def device_array_of(value: Any, *, writable: bool) -> Any:
+    """A `DeviceArray`, for a value that `array_of` or `view_of` has found to be on a GPU."""
+    from ferrule._base.gpu.arrays import DeviceArray
+
+    if isinstance(value, DeviceArray):
+        return value
+    if isinstance(value, loaded_class("torch", "Tensor")):
+        from ferrule._base.gpu import pytorch
+
+        return pytorch.take(value, writable)
+    if isinstance(value, loaded_class("cupy", "ndarray")):
+        from ferrule._base.gpu import cupy
+
+        return cupy.take(value)
+    raise TypeError(
+        f"this {type(value).__name__} is in a GPU's memory, which ferrule reaches only through "
+        "PyTorch and CuPy; use their from_dlpack(), or copy it to the host first"
+    )
 
 
 def opaque(array: Any) -> Any:

@@ -5,11 +5,13 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
-from ferrule._base.buffers cimport CONTIGUOUS, READABLE, WRITABLE, Buffers, check_tag
+from ferrule._base.buffers cimport ANYWHERE, CONTIGUOUS, READABLE, WRITABLE, Buffers, check_tag
 from ferrule._base.segments cimport Segments, add_range, clear_segments
 from ferrule._base.threads cimport Gil, take_gil
 from ferrule._progress.channel cimport Channel, ChannelOperation
 from ferrule._progress.sends cimport check_size
+from ferrule._progress.staged_regions cimport RegionStager, stage_region
+from ferrule._progress.staging cimport Stager, stager_for
 from ferrule._protocol cimport frames
 from ferrule._protocol.access cimport Access
 from ferrule._protocol.frames cimport Key, Range, fits
@@ -37,6 +39,7 @@ cdef class Accessing(ChannelOperation):
     cdef Segments local
     cdef Send notice
     cdef Buffers buffers, notice_buffers
+    cdef Stager stager
     cdef list written  # tensors, until the caller learns that it has ended
     cdef bint is_batch, dropped, seen
 
@@ -52,10 +55,10 @@ cdef class Accessing(ChannelOperation):
         memcpy(&self.access.key, <char*>text, sizeof(Key))
         self.access.writing = writing
         self.buffers = Buffers.__new__(Buffers)
-        self.buffers.add_all(buffers, READABLE if writing else WRITABLE | CONTIGUOUS)
+        self.buffers.add_all(buffers, ANYWHERE | (READABLE if writing else WRITABLE | CONTIGUOUS))
         return 0
 
-    cdef int lay_out(self, offsets, size, at) except -1:
+    cdef int lay_out(self, Channel channel, offsets, size, at) except -1:
         """Copies the indices, since the caller may change them."""
         cdef const int64_t[::1] starts = integers("offsets", offsets, frames.MAX_BLOCKS)
         cdef const int64_t[::1] sizes, places
@@ -63,6 +66,9 @@ cdef class Accessing(ChannelOperation):
         cdef bint uniform = is_one_integer(size), packed = at is None
         cdef int64_t each = check_count("size", size, 0) if uniform else 0, place
         cdef Segments* memory = &self.buffers.segments
+        cdef uint64_t room = self.buffers.size(), total = 0
+        cdef bint staged = self.buffers.on_device is not None
+        cdef bytearray local_blocks = bytearray(count * sizeof(Range)) if staged else None
         if not uniform:
             sizes = same_length("size", size, count)
         if not packed:
@@ -73,19 +79,29 @@ cdef class Accessing(ChannelOperation):
         self.access.count, self.access.local = count, &self.local
         for index in range(count):
             each = each if uniform else sizes[index]
-            place = self.local.size if packed else places[index]
+            place = total if packed else places[index]
             if starts[index] < 0 or each < 0 or place < 0:
                 raise ValueError(f"block {index} has a negative offset, size or place")
-            if not fits(Range(place, each), memory.size):
+            if not fits(Range(place, each), room):
                 raise ValueError(
-                    f"block {index}, {each} bytes at {place}, lies outside the {memory.size} bytes "
+                    f"block {index}, {each} bytes at {place}, lies outside the {room} bytes "
                     f"of {'data' if self.access.writing else 'into'}"
                 )
-            if self.local.size >> 61 or self.local.count > 4 * frames.MAX_BLOCKS:
+            if total >> 61 or self.local.count > 4 * frames.MAX_BLOCKS:
                 raise ValueError("the blocks are too large together; split the batch")
             self.access.blocks[index] = Range(starts[index], each)
-            if not add_range(&self.local, memory, place, each):
+            total += each
+            if staged:
+                (<Range*><char*>local_blocks)[index] = Range(place, each)
+            elif not add_range(&self.local, memory, place, each):
                 raise MemoryError
+        if staged and total:
+            self.stage(channel, local_blocks)
+        return 0
+
+    cdef int stage(self, Channel channel, blocks) except -1:
+        self.stager = stager_for(channel, self.buffers, blocks, None, not self.access.writing)
+        self.access.local = &self.stager.segments
         return 0
 
     cdef int add_notice(self, Channel channel, notify, uint64_t tag) except -1:
@@ -110,6 +126,10 @@ cdef class Accessing(ChannelOperation):
         channel.leave()
         take_gil(&gil)
         self.check_started(started)
+        if self.stager is not None and self.access.writing:
+            self.stager.start_filling(self, &self.access.data)
+        elif self.stager is not None:
+            self.stager.start_draining(self, False)
         return self
 
     cdef void stop(self) noexcept nogil:
@@ -197,13 +217,15 @@ def start_access(Channel channel, key, buffer, offset, bint writing):
     try:
         accessing.block.start = check_count("offset", offset, 0)
         accessing.prepare(key, [buffer], writing)
+        accessing.access.local = &accessing.buffers.segments
+        if accessing.buffers.on_device is not None:
+            accessing.stage(channel, None)
         accessing.buffers.note_written()
     except BaseException:
         accessing.let_go()
         raise
-    accessing.block.size = accessing.buffers.segments.size
+    accessing.block.size = accessing.buffers.size()
     accessing.access.blocks, accessing.access.count = &accessing.block, 1
-    accessing.access.local = &accessing.buffers.segments
     return accessing.start(channel)
 
 
@@ -214,7 +236,7 @@ def start_batch(Channel channel, key, offsets, size, buffers, at, notify, tag, b
     accessing.is_batch = True
     try:
         accessing.prepare(key, buffers, writing)
-        accessing.lay_out(offsets, size, at)
+        accessing.lay_out(channel, offsets, size, at)
         if notify is not None:
             accessing.add_notice(channel, notify, number)
         accessing.buffers.note_written()
@@ -231,6 +253,7 @@ cdef class Exposure(ChannelOperation):
 
     cdef Region region
     cdef Buffers buffers
+    cdef RegionStager stager
     cdef readonly bytes key
 
     cdef void stop(self) noexcept nogil:
@@ -253,6 +276,8 @@ cdef class Exposure(ChannelOperation):
         self.channel.session.regions.revoke(&self.region)
         self.channel.leave()
         take_gil(&gil)
+        if self.stager is not None:
+            self.stager.halt()
         self.channel.reap()
         for tensor in written or ():
             tensors.note_written(tensor)
@@ -265,13 +290,17 @@ def expose(Channel channel, buffers, bint writable):
     channel.check_not_forked()
     exposure.key, exposure.buffers = os.urandom(sizeof(Key)), Buffers.__new__(Buffers)
     try:
-        exposure.buffers.add_all(buffers, CONTIGUOUS | (WRITABLE if writable else READABLE))
+        exposure.buffers.add_all(
+            buffers, ANYWHERE | CONTIGUOUS | (WRITABLE if writable else READABLE)
+        )
+        exposure.region.memory, exposure.region.writable = &exposure.buffers.segments, writable
+        if exposure.buffers.on_device is not None:
+            exposure.stager = stage_region(channel, exposure.buffers, &exposure.region)
         exposure.buffers.note_written()
     except BaseException:
         exposure.let_go()
         raise
     memcpy(&exposure.region.key, <char*>exposure.key, sizeof(Key))
-    exposure.region.memory, exposure.region.writable = &exposure.buffers.segments, writable
     exposure.track(channel, &exposure.region.ticket)
     channel.enter(&gil)
     if started := channel.session.state == OPEN:
@@ -281,4 +310,6 @@ def expose(Channel channel, buffers, bint writable):
     channel.leave()
     take_gil(&gil)
     exposure.check_started(started)
+    if exposure.stager is not None:
+        exposure.stager.start(exposure)
     return exposure

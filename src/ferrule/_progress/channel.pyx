@@ -371,8 +371,8 @@ cdef class ChannelOperation(Operation):
     cdef int check_status(self) except -1:
         """Raises the errors that all kinds have in common."""
         cdef Session session = self.channel.session
-        if self.ticket.status == CANCELLED:
-            raise cancelled_error()
+        if self.ticket.status == CANCELLED:  # with an error, by a device that failed
+            raise cancelled_error() if self.error is None else errors.fresh_copy(self.error)
         if self.ticket.status == OUT_OF_MEMORY:
             raise MemoryError
         if self.ticket.status == NOT_OPEN or self.ticket.status == ENDED:

@@ -12,13 +12,14 @@ from cpython.ref cimport Py_DECREF
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
-from ferrule._base.buffers cimport CONTIGUOUS, WRITABLE, check_tag
+from ferrule._base.buffers cimport ANYWHERE, CONTIGUOUS, WRITABLE, check_tag
 from ferrule._base.descriptors cimport generation
 from ferrule._base.native cimport add_atomically, compare_and_swap, load_acquire, store_release
 from ferrule._base.segments cimport Segments, add_segment
 from ferrule._base.storage cimport new_bytearray
 from ferrule._base.system cimport sched_yield
 from ferrule._base.threads cimport Gil, take_gil
+from ferrule._progress.staging cimport ring_for, stager_for
 from ferrule._protocol cimport message as modes
 from ferrule._protocol.frames cimport table_size
 from ferrule._protocol.link cimport (
@@ -26,6 +27,9 @@ from ferrule._protocol.link cimport (
 )
 from ferrule._protocol.message cimport Message, free_message, needed_for_plan
 from ferrule._protocol.stream cimport BROKEN, set_cause
+from ferrule._runtime.calls cimport on_service_thread
+
+import array
 
 from ferrule._base.errors import BufferTooSmall, ProtocolError, Withdrawn, blamed, fresh_copy
 from ferrule._base.operation import cancelled_error
@@ -72,11 +76,17 @@ cdef class Receiving(ChannelOperation):
     cdef Buffers plan(self, uint64_t size, list sizes, bytes head):
         """Makes or chooses the target for a message with parts of these sizes."""
         cdef Buffers target = Buffers.__new__(Buffers)
+        cdef Buffers memory = target
         cdef size_t index
         with cython.critical_section(self):  # another thread may be cancelling it
             if self.settled:
                 raise cancelled_error()
             argument, spans = self.argument, self.given.spans() if self.given is not None else []
+            if self.ring is not None:
+                memory, spans = self.given, [
+                    (start, end - start) for start, end in zip(self.places, self.places[1:])
+                ]
+        blocks = None
         if self.form == WHOLE:
             outcome = buffers = new_bytearray(size)
         elif self.form == PARTS:
@@ -87,6 +97,7 @@ cdef class Receiving(ChannelOperation):
             buffers += [bytearray(item) if type(item) is int else item for item in targets]
         else:
             outcome, buffers = sizes, ()
+            blocks = None if memory is target else array.array("Q")
             if len(sizes) > len(spans):
                 raise ValueError(
                     f"the message has {len(sizes)} parts but there are {len(spans)} buffers; "
@@ -95,20 +106,49 @@ cdef class Receiving(ChannelOperation):
             for index, (start, room) in enumerate(spans[:len(sizes)]):
                 if sizes[index] > room:
                     raise too_small(sizes[index], room, f"part {index} of ")
-                if not add_segment(&target.segments, <char*><size_t>start, sizes[index]):
+                if blocks is not None:
+                    blocks.extend((start, sizes[index]))
+                elif not add_segment(&target.segments, <char*><size_t>start, sizes[index]):
                     raise MemoryError
-        target.add_all(buffers, WRITABLE)
-        if target.segments.size != size:
+        target.add_all(buffers, WRITABLE | ANYWHERE)
+        if blocks is None and target.size() != size:
             raise ValueError(f"the message has {size} bytes, which is not what was expected")
+        if self.stager is not None:  # of a message that went away
+            self.stager.close()
+            self.stager = None
+        if size and memory.on_device is not None:
+            self.stage(target, memory, blocks)
         with cython.critical_section(self):
             if not self.settled:
                 self.target, self.outcome = target, outcome
         return target
 
+    cdef int stage(self, Buffers target, Buffers memory, blocks) except -1:
+        cdef Stager stager = stager_for(self.channel, memory, blocks, self.ring, True)
+        self.stager = target.stager = stager
+        if not self.stopping:
+            stager.start_draining(self, True)
+        return 0
+
+    cdef bint withdraw(self) except -1:
+        """Cancels it. What has reached a device is read back first, for the message to keep."""
+        cdef Stager stager
+        with cython.critical_section(self):
+            self.stopping, stager = True, self.stager
+        try:
+            if stager is not None and not self.is_finished():
+                self.channel.check_not_forked()
+                stager.save()
+        finally:
+            stopped = ChannelOperation.cancel(self)
+        return stopped
+
     cdef object contents(self):
         cdef Message* message = self.receive.message
         cdef uint64_t offset = 0
         cdef int index
+        if self.stager is not None:
+            self.stager.finish(NULL if message.in_target else message.memory, message.size)
         if self.form == INTO:
             return message.size
         if self.form == PLANNED:
@@ -160,6 +200,8 @@ cdef class Receiving(ChannelOperation):
         cdef bint broken = isinstance(self.error, ProtocolError)
         cdef bytes text = self.error.args[0].encode("ascii", "replace") if broken else b""
         cdef char* why = text
+        if self.stager is not None and message != NULL and not keeps:
+            self.stager.save()
         if channel.generation == generation and (
             broken or (message != NULL and (self.receive.holds or not keeps))
         ):
@@ -185,7 +227,7 @@ cdef class Receiving(ChannelOperation):
                 self.given.release()
             if self.target is not None:
                 self.target.release()
-            self.argument = self.outcome = self.failure = None
+            self.argument = self.outcome = self.failure = self.ring = None
         channel.reap()
         return 0
 
@@ -220,7 +262,7 @@ cdef class Receiving(ChannelOperation):
         return True
 
     def cancel(self):
-        stopped = ChannelOperation.cancel(self)
+        stopped = self.withdraw()
         if stopped or (self.holds_buffers() and not self.receive.holds):
             self.settle()
         return stopped
@@ -232,14 +274,18 @@ cdef class Receiving(ChannelOperation):
 
     def abandon(self):
         if self.channel.generation == generation:
-            ChannelOperation.cancel(self)
+            self.withdraw()
             if self.ticket.status == SUCCEEDED:
                 self.give_back()
             else:
                 self.settle()
 
     def drop(self):
-        if not self.settled:
+        if self.settled:
+            return
+        if self.stager is not None and on_service_thread():  # which must not wait for a device
+            self.channel.reactor.defer(self.abandon)
+        else:
             self.abandon()
 
     def describe(self):
@@ -265,15 +311,16 @@ cdef Receiving post(Channel channel, uint64_t tag, Form form, argument, bint hol
     if form == INTO or form == PARTS_INTO:
         receiving.given = Buffers.__new__(Buffers)
         try:
-            for buffer in [argument] if form == INTO else argument:
-                receiving.given.add(buffer, WRITABLE | CONTIGUOUS)
+            hold_given(receiving, channel, form, argument)
         except BaseException:
             receiving.given.release()
             raise
     else:
         receiving.argument = argument
     if form == INTO:
-        receive.target = &receiving.given.segments
+        receive.target = (
+            &receiving.given.segments if receiving.stager is None else &receiving.stager.segments
+        )
         receive.ticket.detail[1] = receive.target.size
     receiving.form, receive.mode, receive.tag, receive.holds = form, MODES[<int>form], tag, holds
     receive.any_tag = form == FOUND and tag == RESERVED
@@ -288,7 +335,25 @@ cdef Receiving post(Channel channel, uint64_t tag, Form form, argument, bint hol
     channel.reap()
     if not started:
         receiving.result()
+    if form == INTO and receiving.stager is not None:
+        receiving.stager.start_draining(receiving, True)
     return receiving
+
+
+cdef int hold_given(Receiving receiving, Channel channel, Form form, argument) except -1:
+    cdef Buffers given = receiving.given
+    if form == INTO:
+        given.add(argument, WRITABLE | CONTIGUOUS | ANYWHERE)
+        if given.on_device is not None:
+            receiving.stager = stager_for(channel, given, None, None, True)
+        return 0
+    receiving.places = [0]
+    for buffer in argument:
+        given.add(buffer, WRITABLE | CONTIGUOUS | ANYWHERE)
+        receiving.places.append(given.size())
+    if given.on_device is not None:
+        receiving.ring = ring_for(given, given.size())
+    return 0
 
 
 def start_receive(wrapper, Channel channel, tag, Form form, argument):
@@ -359,7 +424,8 @@ cdef int make_plan(Receiving receiving, Outline* outline) except -1:
         if outline.parts < 0:
             sizes = [outline.size]
         target = receiving.plan(outline.size, sizes, outline.head[table:outline.head_size])
-        segments, number = &target.segments, outline.number
+        segments = &target.segments if receiving.stager is None else &receiving.stager.segments
+        number = outline.number
     except Exception as error:
         failure = error.with_traceback(None)
         with cython.critical_section(receiving):

@@ -6,21 +6,24 @@ from cpython.bytearray cimport PyByteArray_AS_STRING
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from libc.stdlib cimport free, malloc
 
-from ferrule._base.buffers cimport READABLE, Buffers, check_tag, hold, is_contiguous
+from ferrule._base.buffers cimport ANYWHERE, READABLE, Buffers, check_tag, hold, is_contiguous
 from ferrule._base.lists cimport unlink
 from ferrule._base.threads cimport Gil, take_gil
 from ferrule._progress.channel cimport ChannelOperation
+from ferrule._progress.staging cimport Stager, stager_for
 from ferrule._protocol.frames cimport MAX_EAGER, MAX_PARTS, table_size
 from ferrule._protocol.link cimport CANCELLED, ENDED, NOT_OPEN, SUCCEEDED, Ticket
 from ferrule._protocol.outbox cimport BUFFERED, NOT_EAGER, WRITTEN, Eagerness, Flush, Send
 from ferrule._protocol.session cimport DRAINING, OPEN
 from ferrule._protocol.writer cimport Verdict
 
+from ferrule._base.devices import OnDevice
 from ferrule._base.errors import MessageTooLarge
 from ferrule._base.operation import finished
 
 cdef enum:
     MAX_BATCH = 2048  # messages
+    ON_DEVICE = 100  # beside the values of Eagerness
 
 cdef uint64_t RESERVED = 1ULL << 63
 cdef object NOTHING = object()
@@ -40,14 +43,17 @@ cdef class Sending(ChannelOperation):
     cdef Sending start(self, Channel channel, uint64_t tag, int parts):
         cdef Gil gil = Gil(NULL, False)
         cdef bint started
+        cdef Stager stager = None
         try:
             channel.check_not_forked()
-            check_size(channel, self.buffers.segments.size - table_size(parts))
+            check_size(channel, self.buffers.size() - table_size(parts))
+            if self.buffers.on_device is not None:
+                stager = stager_for(channel, self.buffers, None, None, False)
         except BaseException:
             self.buffers.release()
             raise
         self.send.ticket, self.send.tag, self.send.parts = &self.own_ticket, tag, parts
-        self.send.transfer.source = &self.buffers.segments
+        self.send.transfer.source = &self.buffers.segments if stager is None else &stager.segments
         self.track(channel, &self.own_ticket)
         channel.enter(&gil)
         if started := channel.session.state == OPEN:
@@ -58,6 +64,8 @@ cdef class Sending(ChannelOperation):
         channel.leave()
         take_gil(&gil)
         self.check_started(started)
+        if stager is not None:
+            stager.start_filling(self, &self.send.transfer)
         return self
 
     cdef Sending follow(self, Channel channel, uint64_t tag, Verdict* verdicts, size_t count):
@@ -81,7 +89,7 @@ cdef class Sending(ChannelOperation):
         self.channel.session.outbox.stop(&self.send, CANCELLED)
 
     cdef bint holds_buffers(self) noexcept:
-        return self.buffers is not None and self.buffers.count
+        return self.buffers is not None and (self.buffers.count or self.buffers.device_size)
 
     cdef int let_go(self) except -1:
         if self.buffers is not None:
@@ -129,7 +137,10 @@ cdef int try_eager(Channel channel, data, uint64_t tag, bint at_once, Verdict* v
         if outcome == NOT_EAGER:
             hold(data, view, READABLE)
         return outcome
-    hold(data, view, READABLE)
+    try:
+        hold(data, view, READABLE)
+    except OnDevice:
+        return ON_DEVICE
     try:
         if is_contiguous(view):
             outcome = send_eager(channel, tag, <char*>view.buf, view.len, at_once, verdict)
@@ -153,6 +164,13 @@ cdef Sending sending_of(Py_buffer* view):
     return sending
 
 
+cdef Sending sending_from_device(data):
+    cdef Sending sending = Sending.__new__(Sending)
+    sending.buffers = Buffers.__new__(Buffers)
+    sending.buffers.add_from_device(data, READABLE)
+    return sending
+
+
 cdef Operation send_buffer(Channel channel, data, uint64_t tag):
     """Returns None if the stream has taken the message already."""
     cdef Py_buffer view
@@ -163,6 +181,8 @@ cdef Operation send_buffer(Channel channel, data, uint64_t tag):
         return None
     if outcome == NOT_EAGER:
         return sending_of(&view).start(channel, tag, -1)
+    if outcome == ON_DEVICE:
+        return sending_from_device(data).start(channel, tag, -1)
     sending = Sending.__new__(Sending)
     sending.send.transfer.verdict = verdict
     return sending.follow(channel, tag, &sending.send.transfer.verdict, 1)
@@ -189,14 +209,12 @@ def start_send_parts(Channel channel, buffers, tag, encode=None):
     try:
         sending.buffers.add(table, READABLE)
         for index in range(len(parts)):
-            before = sending.buffers.segments.size
+            before = sending.buffers.size()
             if encode is None:
-                sending.buffers.add(parts[index], READABLE)
+                sending.buffers.add(parts[index], READABLE | ANYWHERE)
             else:
-                sending.buffers.add_all(parts[index], READABLE)
-            (<uint64_t*>PyByteArray_AS_STRING(table))[index] = (
-                sending.buffers.segments.size - before
-            )
+                sending.buffers.add_all(parts[index], READABLE | ANYWHERE)
+            (<uint64_t*>PyByteArray_AS_STRING(table))[index] = sending.buffers.size() - before
     except BaseException:
         sending.buffers.release()
         raise
@@ -250,6 +268,7 @@ cdef class Batches:
     cdef int start_next(self) except -1:
         cdef Sending batch = Sending.__new__(Sending)
         cdef size_t count = 0
+        cdef int outcome
         cdef Py_buffer view
         batch.verdicts = <Verdict*>malloc(MAX_BATCH * sizeof(Verdict))
         if batch.verdicts == NULL:
@@ -259,14 +278,18 @@ cdef class Batches:
                 message, self.postponed = self.postponed, NOTHING
                 if message is NOTHING and (message := next(self.messages, NOTHING)) is NOTHING:
                     break
-                if try_eager(
+                outcome = try_eager(
                     self.channel, message, self.tag, False, &batch.verdicts[count], &view
-                ) == BUFFERED:
+                )
+                if outcome == BUFFERED:
                     count += 1
                     continue
                 if count:
                     self.postponed = message
-                    PyBuffer_Release(&view)
+                    if outcome != ON_DEVICE:
+                        PyBuffer_Release(&view)
+                elif outcome == ON_DEVICE:
+                    self.current = sending_from_device(message).start(self.channel, self.tag, -1)
                 else:
                     self.current = sending_of(&view).start(self.channel, self.tag, -1)
                 break

@@ -10,6 +10,7 @@ from libc.stdlib cimport calloc, free
 from ferrule._base.lists cimport (
     Node, append, first, following, init_list, insert_after, pop, prepend, unlink,
 )
+from ferrule._base.stages cimport restart_stage
 from ferrule._base.table cimport table_add, table_clear, table_get, table_remove
 from ferrule._base.threads cimport drop_gil
 from ferrule._protocol cimport frames
@@ -19,7 +20,7 @@ from ferrule._protocol.link cimport (
 )
 from ferrule._protocol.message cimport (
     INTO, PROBE, Read, awaits_plan, free_message, free_read, move_from_target, move_to_target,
-    needed_for_plan, open_window, payload_landed, table_adds_up, total_of,
+    needed_for_plan, open_window, payload_landed, stage_of, table_adds_up, total_of,
 )
 from ferrule._protocol.stream cimport COPIED, NEVER_POSSIBLE
 
@@ -105,7 +106,10 @@ cdef class Inbox:
         place = &box.messages
         if box.returned != NULL and box.returned.number < message.number:
             place = &box.returned.in_mailbox  # so that giving many back in order takes no search
-        while (later := <Message*>following(place)) != NULL and later.number < message.number:
+        # A message that is partly on a device keeps its receive, as if that had finished already.
+        while (later := <Message*>following(place)) != NULL and (
+            later.number < message.number or (stage_of(later) != NULL and stage_of(later).drained)
+        ):
             place = &later.in_mailbox
         if later != NULL and later.receive != NULL:
             self.unbind(later)
@@ -246,6 +250,12 @@ cdef class Inbox:
 
     cdef void unbind(self, Message* message) noexcept nogil:
         cdef Receive* receive = message.receive
+        cdef Message* earlier
+        while (earlier := <Message*>following(&message.in_mailbox)) != NULL and (
+            earlier.number < message.number  # see `requeue`
+        ):
+            unlink(&message.in_mailbox)
+            insert_after(&earlier.in_mailbox, &message.in_mailbox, message)
         self.pause_read(message)
         self.link.expect_work(payload_landed(message) if message.in_target else 0)
         if not move_from_target(message):
@@ -316,6 +326,8 @@ cdef class Inbox:
 
     cdef void discard(self, Message* message) noexcept nogil:
         self.pause_read(message)
+        if stage_of(message) != NULL:
+            restart_stage(stage_of(message))
         message.in_target = False  # what has landed is of no use
         if message.receive != NULL:
             self.unbind(message)

@@ -2,6 +2,7 @@ from libc.stdint cimport uint64_t
 
 from ferrule._base.lists cimport List, Node
 from ferrule._base.segments cimport Segments
+from ferrule._base.stages cimport Stage
 from ferrule._protocol.frames cimport table_size
 from ferrule._protocol.link cimport Incoming, Ticket, Window
 from ferrule._protocol.stream cimport Copy
@@ -66,6 +67,11 @@ cdef inline uint64_t total_of(Message* message) noexcept nogil:
 
 cdef inline uint64_t payload_landed(Message* message) noexcept nogil:
     return message.incoming.landed - min(message.incoming.landed, table_size(message.parts))
+
+
+cdef inline Stage* stage_of(Message* message) noexcept nogil:
+    """NULL unless it is landing in a staged target."""
+    return message.receive.target.stage if message.in_target else NULL
 
 
 cdef bint awaits_plan(Message* message) noexcept nogil

@@ -9,6 +9,7 @@ from libc.string cimport memcpy
 
 from ferrule._base.lists cimport unlink
 from ferrule._base.segments cimport add_segment, clear_segments, copy_in, copy_out
+from ferrule._base.stages cimport note_reached, restart_stage
 from ferrule._base.storage cimport allocate
 
 cdef enum:
@@ -78,7 +79,13 @@ cdef bint open_window(Message* message, uint64_t end, Segments* own,
 
 cdef void move_to_target(Message* message) noexcept nogil:
     """A whole message keeps its own copy, in case it is given back."""
+    cdef Stage* stage = message.receive.target.stage
     message.receive.touched = True
+    if stage != NULL:
+        if message.complete or payload_landed(message) > stage.ready:
+            return  # Python copies it from the message's own memory, once it is whole
+        stage.message_size = message.size
+        note_reached(stage, payload_landed(message))
     copy_in(message.receive.target, 0, message.memory, payload_landed(message))
     if not message.complete:
         free(message.memory)
@@ -87,11 +94,19 @@ cdef void move_to_target(Message* message) noexcept nogil:
 
 cdef bint move_from_target(Message* message) noexcept nogil:
     """Once moved it stays, or a loop of short timeouts would copy it back and forth."""
-    cdef uint64_t size = payload_landed(message)
+    cdef uint64_t size = payload_landed(message), start = 0
+    cdef Stage* stage = stage_of(message)
+    if stage != NULL:
+        start = stage.drained
+        restart_stage(stage)
+    if start:  # these bytes have left the ring, and only Python can read them back
+        if stage.saved == NULL:
+            return False
+        message.memory, message.capacity, stage.saved = stage.saved, message.size, NULL
     if message.in_target and size:
         if not reserve(message, message.size, 0):
             return False
-        copy_out(message.receive.target, 0, message.memory, size)
+        copy_out(message.receive.target, start, message.memory + start, size - start)
         message.stays = True
     message.in_target = False
     return True

@@ -226,7 +226,7 @@ cdef class Outbox:
         unlink(&transfer.node)
         transfer.verdict.size = size_of(send)
         self.credit -= cost if paid else 0
-        if paid and total <= MAX_EAGER:
+        if paid and total <= MAX_EAGER and transfer.source.stage == NULL:
             place = self.link.begin_frame(code_of(frames.EAGER, send.parts), send.tag, total + 1)
             if place != NULL:
                 copy_out(transfer.source, 0, place, total)

@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from ferrule._base.segments cimport Segments
+from ferrule._base.stages cimport Stage
 from ferrule._base.table cimport Table
 from ferrule._protocol.access cimport Accessor
 from ferrule._protocol.frames cimport Frame
@@ -20,6 +21,7 @@ cdef enum Phase:
     LIST  # what follows them, to be kept until it is whole
     BODY  # bytes of a transfer
     VERDICT
+    DRAIN  # a staged get or put has all come, and is on its way to the device
 
 
 @cython.final
@@ -53,6 +55,7 @@ cdef class Reader:
 
     cdef Py_ssize_t peek_eager(self, uint64_t tag, char** payload) noexcept nogil
     cdef void take_eager(self, uint64_t tag, size_t size) noexcept nogil
+    cdef Stage* stage(self) noexcept nogil
     cdef bint is_stalled(self) noexcept nogil
     cdef size_t step(self) noexcept nogil
     cdef size_t read_head(self) noexcept nogil

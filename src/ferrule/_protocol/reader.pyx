@@ -6,13 +6,14 @@ from libc.string cimport memcpy
 from posix.uio cimport iovec
 
 from ferrule._base.segments cimport MAX_PIECES, clear_segments, copy_in, gather
+from ferrule._base.stages cimport note_reached
 from ferrule._base.table cimport table_add, table_clear, table_get, table_remove
 from ferrule._protocol cimport frames
 from ferrule._protocol.frames cimport (
     COMMIT, HEADER_SIZE, MAX_EAGER, Header, Key, Range, cost_of, reply_to, table_size,
 )
 from ferrule._protocol.link cimport MESSAGE
-from ferrule._protocol.message cimport Message
+from ferrule._protocol.message cimport Message, stage_of
 from ferrule._protocol.regions cimport Service
 
 cdef enum:
@@ -76,16 +77,29 @@ cdef class Reader:
         self.inbox.count(tag, size, 1)
         self.inbox.budget.pass_through(cost_of(size, -1))
 
+    cdef Stage* stage(self) noexcept nogil:
+        """That of the transfer which is being read, if it is staged."""
+        if self.incoming.kind == MESSAGE:
+            return stage_of(<Message*>self.incoming)
+        return self.incoming.target.stage if self.incoming.target != NULL else NULL
+
     cdef bint is_stalled(self) noexcept nogil:
-        if self.phase != BODY or self.incoming.kind != MESSAGE:
+        cdef Stage* stage
+        if self.phase != BODY and self.phase != DRAIN:
             return False
-        return self.inbox.stalls(<Message*>self.incoming)
+        if (stage := self.stage()) != NULL:
+            return stage.reached >= stage.ready
+        return self.incoming.kind == MESSAGE and self.inbox.stalls(<Message*>self.incoming)
 
     cdef size_t step(self) noexcept nogil:
         """Reads part of a frame. Returns the count of bytes, or 0 if it can go no further."""
         cdef size_t buffered = self.link.size, count
         if self.link.fault.kind or self.peer_saw_close or self.peer_aborted:
             return 0
+        if self.phase == DRAIN:
+            if self.is_stalled():
+                return 0
+            self.phase = HEAD
         if self.phase == HEAD:
             count = self.read_head()
         elif self.phase == BODY:
@@ -176,6 +190,8 @@ cdef class Reader:
             self.link.broken("it sent %lu bytes that were not asked for", size)
             return
         self.incoming, self.left, self.phase = incoming, size, BODY if size else VERDICT
+        if incoming.kind != MESSAGE and self.stage() != NULL:
+            note_reached(self.stage(), incoming.landed)  # a put may have to be given the ring
 
     cdef size_t read_list(self) noexcept nogil:
         cdef size_t size = self.frame.header.length - 8 * SHAPES[self.frame.header.code].arguments
@@ -195,9 +211,14 @@ cdef class Reader:
         cdef Incoming* incoming = self.incoming
         cdef Window window = Window(incoming.target, incoming.landed, self.left)
         cdef size_t count
+        cdef Stage* stage
+        if self.is_stalled():
+            return 0
         if incoming.kind == MESSAGE:
-            if self.is_stalled() or not self.inbox.window(<Message*>incoming, &self.own, &window):
+            if not self.inbox.window(<Message*>incoming, &self.own, &window):
                 return 0
+        if (stage := window.segments.stage if window.segments != NULL else NULL) != NULL:
+            window.size = min(window.size, stage.ready - window.offset)
         window.size = min(window.size, self.left, <uint64_t>MAX_STEP)
         count = self.read_into(&window)
         self.left -= count
@@ -207,6 +228,10 @@ cdef class Reader:
             incoming.landed += count
         if self.left == 0:
             self.phase = HEAD if self.frame.header.code == frames.DATA else VERDICT
+        if stage != NULL:
+            note_reached(stage, window.offset + count)
+            if incoming.kind != MESSAGE and incoming.landed == incoming.allowed:
+                self.phase = DRAIN
         return count
 
     cdef size_t read_into(self, Window* window) noexcept nogil:

@@ -1,10 +1,12 @@
 """The owner's side of one-sided access: exposed memory, and serving the peer's gets and puts."""
 
 cimport cython
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport calloc, free, malloc
+from libc.string cimport memcpy
 
 from ferrule._base.lists cimport append, first, following, init_list, unlink
-from ferrule._base.segments cimport add_range, clear_segments
+from ferrule._base.segments cimport add_range, add_ring, clear_segments
+from ferrule._base.stages cimport wake_stage
 from ferrule._base.table cimport table_add, table_clear, table_get, table_remove
 from ferrule._base.threads cimport drop_gil
 from ferrule._protocol cimport frames
@@ -100,7 +102,7 @@ cdef class Regions:
                 else:
                     self.dismiss(service)
             elif region != NULL and service.region == region:
-                service.region, service.incoming.target = NULL, NULL
+                service.region, service.incoming.target, service.stage.wakeup = NULL, NULL, NULL
                 service.outcome[0] = frames.UNKNOWN_KEY
             service = later
 
@@ -130,10 +132,11 @@ cdef class Regions:
         elif writing and not region.writable:
             service.outcome[0] = frames.READ_ONLY
         else:
-            service.outcome[0] = self.lay_out(service, region, blocks)
+            service.outcome[0] = self.lay_out(service, region, blocks, writing)
         return NULL if self.link.fault.kind else service
 
-    cdef uint64_t lay_out(self, Service* service, Region* region, Range* blocks) noexcept nogil:
+    cdef uint64_t lay_out(self, Service* service, Region* region, Range* blocks,
+                          bint writing) noexcept nogil:
         """Finds the memory of the blocks, if every one is within bounds. Returns the outcome."""
         cdef size_t index
         self.link.expect_work(64 * service.blocks)
@@ -141,12 +144,37 @@ cdef class Regions:
             if not fits(blocks[index], region.memory.size):
                 service.outcome[1] = index
                 return frames.OUT_OF_BOUNDS
+        if region.wakeup != NULL:
+            return self.stage(service, region, blocks, writing)
         for index in range(service.blocks):
             if self.pieces + service.memory.count > MAX_PIECES or not add_range(
                 &service.memory, region.memory, blocks[index].start, blocks[index].size
             ):
                 clear_segments(&service.memory)
                 return frames.TOO_SCATTERED
+        self.pieces += service.memory.count
+        service.region = region
+        return GRANTED
+
+    cdef uint64_t stage(self, Service* service, Region* region, Range* blocks,
+                        bint writing) noexcept nogil:
+        """Keeps the blocks for Python, and moves nothing until that raises `ready`."""
+        cdef uint64_t size = 0
+        cdef size_t index
+        for index in range(service.blocks):
+            size += blocks[index].size
+            if self.pieces + size // region.ring_size > MAX_PIECES:
+                return frames.TOO_SCATTERED
+        if size:
+            service.stage.capacity = region.ring_size
+            service.staged_blocks = <Range*>malloc(service.blocks * sizeof(Range))
+            if service.staged_blocks == NULL or not add_ring(
+                &service.memory, &service.stage, region.rings[writing], size
+            ):
+                clear_segments(&service.memory)
+                return frames.TOO_SCATTERED
+            memcpy(service.staged_blocks, blocks, service.blocks * sizeof(Range))
+            service.stage.wakeup = region.wakeup
         self.pieces += service.memory.count
         service.region = region
         return GRANTED
@@ -161,6 +189,8 @@ cdef class Regions:
         unlink(&service.node)
         unlink(&service.reply.node)
         clear_segments(&service.memory)
+        wake_stage(&service.stage)  # its ring is free
+        free(service.staged_blocks)
         free(service)
 
     cdef void on_get(self, uint64_t serial, Key key, Range* blocks, size_t count) noexcept nogil:

@@ -55,6 +55,7 @@ cdef class Writer:
         return self.link.size != self.link.corked or self.chunk_left
 
     cdef void send(self, Transfer* transfer, uint64_t limit) noexcept nogil
+    cdef void resume(self, Transfer* transfer) noexcept nogil
     cdef bint can_copy(self, Segments* source, uint64_t offset, uint64_t size) noexcept nogil
     cdef void commit(self, Transfer* transfer) noexcept nogil
     cdef void await_flush(self, Transfer* transfer) noexcept nogil

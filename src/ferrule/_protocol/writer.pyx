@@ -9,10 +9,11 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, strcpy
 from posix.uio cimport iovec
 
-from ferrule._base.lists cimport append, first, init_list, unlink
+from ferrule._base.lists cimport append, first, init_list, is_linked, unlink
 from ferrule._base.segments cimport (
     MAX_PIECES, add_segment, clear_segments, copy_out, gather, is_mapped, unstrided_size,
 )
+from ferrule._base.stages cimport Stage, note_reached
 from ferrule._base.threads cimport drop_gil
 from ferrule._protocol cimport frames
 from ferrule._protocol.frames cimport COMMIT, HEADER_SIZE, VOID, Header, reply_to
@@ -46,14 +47,27 @@ cdef class Writer:
             transfer.state = SENDING
             append(&self.sending, &transfer.node, transfer)
 
+    cdef void resume(self, Transfer* transfer) noexcept nogil:
+        """Its stage has more bytes ready."""
+        if transfer.state == SENDING and not is_linked(&transfer.node):
+            append(&self.sending, &transfer.node, transfer)
+
     cdef void frame_next(self) noexcept nogil:
         """Takes the oldest transfer one frame further. No chunk may be open."""
         cdef Transfer* transfer = <Transfer*>first(&self.sending)
         cdef uint64_t size = min(transfer.limit - transfer.offset, <uint64_t>MAX_CHUNK)
         cdef uint64_t serial = reply_to(transfer.serial) if transfer.is_reply else transfer.serial
-        cdef uint64_t direct = unstrided_size(transfer.source, transfer.offset, size) if size else 0
-        cdef Header header = Header(frames.DATA, direct, serial)
+        cdef Stage* stage = transfer.source.stage
+        cdef uint64_t direct
+        cdef Header header
         cdef char* place
+        if stage != NULL and size:
+            note_reached(stage, transfer.offset)
+            if (size := min(size, stage.ready - transfer.offset)) == 0:
+                unlink(&transfer.node)  # until `resume`
+                return
+        direct = unstrided_size(transfer.source, transfer.offset, size) if size else 0
+        header = Header(frames.DATA, direct, serial)
         if transfer.zero_copy and transfer.limit == transfer.source.size:
             if self.offer_read(transfer):
                 return

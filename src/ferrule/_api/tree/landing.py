@@ -8,8 +8,10 @@ from ferrule._api import layouts, overlap
 from ferrule._api.tree import rules
 from ferrule._api.tree.blocks import Block
 from ferrule._api.tree.reading import Leaf, Outline, fill
+from ferrule._base.devices import is_on_device
 from ferrule._base.lazy import loaded_class, need
 from ferrule._base.tensors import is_array, note_written
+from ferrule._progress.staging import copy_between
 
 _COPY_STEP = 1 << 20
 
@@ -41,6 +43,7 @@ class Destination:
         if (index := overlap.find_overlap([target.items for target in distinct])) is not None:
             place = rules.show(distinct[index].path, "into")
             raise ValueError(f"{place} shares some of its memory with another leaf; use a copy")
+        layouts.prepare_targets([target.items for target in distinct])
 
     def plan(self, description: bytes, sizes: list[int]) -> tuple[list[Any], Callable[[], Any]]:
         outline = Outline(description, sizes)
@@ -158,6 +161,9 @@ def _assign(pairs: list[tuple[Leaf, _Target]]) -> tuple[dict[Block, Any], list[t
 
 def _copy(source: Any, target: Any) -> None:
     """In C order, and in steps, since NumPy copies all of a source that may overlap its target."""
+    if is_on_device(source) or is_on_device(target):
+        copy_between(source, target)
+        return
     if source.flags.c_contiguous:
         source = source.reshape(target.shape)
     elif target.flags.c_contiguous:
