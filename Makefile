@@ -6,7 +6,7 @@ COMPILED := $(shell find src -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 # The name changes when rdma-core's headers are installed, so that the next build takes them in.
 BUILT := $(VENV)/built$(if $(wildcard /usr/include/rdma/rdma_cma.h),,-without-rdma)
 
-.PHONY: build demo test lint clean bench bench-blocks
+.PHONY: build demo test test-gpu lint clean bench bench-blocks
 .PHONY: fuzz sanitize sanitize-threads test-free-threaded soak
 .SILENT: $(BIN)/python $(VENV)/installed $(BUILT)
 
@@ -17,6 +17,13 @@ demo: build
 
 test: build $(VENV)/extra-test
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# For a machine that reaches no package registry: it uses only what $(PYTHON) has.
+test-gpu:
+	$(PYTHON) -c 'import cupy, torch; torch.zeros(1, device="cuda"); cupy.zeros(1)'
+	$(PYTHON) setup.py -q build_ext --inplace
+	FERRULE_TEST_GPU=1 PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest tests/gpu $(ARGS)
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu
 
 lint: build $(VENV)/extra-test $(VENV)/extra-lint
 	$(BIN)/ruff check .
