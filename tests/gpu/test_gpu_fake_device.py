@@ -304,8 +304,8 @@ def test_a_lost_peer_ends_a_staged_receive(fake, connect):
     reached, gate = hold_up_at("download", 4)
     sending = far.isend(resident(noise(LARGE)))
     assert reached.wait(60)
-    threading.Timer(0.02, gate.set).start()
     fail_at("download", 1)  # so that the message cannot be finished first
+    threading.Timer(0.02, gate.set).start()
     far.abort()
     with pytest.raises(ferrule.PeerLost):
         receiving.wait()

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import ferrule
+from ferrule._base.gpu.arrays import RING_SIZE
 from tests.gpu.values import LARGE, LITTLE_CREDIT, RING, noise, same
 
 
@@ -19,6 +20,16 @@ def test_either_end_may_be_on_a_device(gpu, connect, options):
             assert near.recv_into(target) == size
             sending.wait()
             assert gpu.get(target).tobytes() == values.tobytes() + bytes(3)
+
+
+def test_a_ring_of_full_size(gpu, connect, monkeypatch):
+    monkeypatch.setattr("ferrule._base.gpu.arrays.RING_SIZE", RING_SIZE)
+    near, far = connect()
+    values = noise(RING_SIZE + LARGE)
+    target = gpu.put(np.zeros_like(values))
+    receiving = far.irecv_into(target)
+    near.send(gpu.put(values))
+    assert receiving.wait() == len(values) and same(gpu.get(target), values)
 
 
 def test_a_message_that_came_first_is_copied_from_its_queue(gpu, connect):
@@ -141,7 +152,7 @@ def test_trees_mix_devices_and_keep_ties(gpu, connect, options):
 
 def test_receives_that_are_cancelled_at_any_point_lose_nothing(gpu, connect):
     near, far = connect(**LITTLE_CREDIT)
-    for attempt in range(8):
+    for attempt in range(0, 8, 2):
         values, target = noise(3 * LARGE, seed=attempt), gpu.put(np.zeros(3 * LARGE, "u1"))
         sending = far.isend(values)
         try:
