@@ -11,6 +11,8 @@ import asyncio
 import os
 import select
 import socket
+import ssl
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -28,6 +30,7 @@ class Peer(abc.ABC):
 
     transports: ClassVar[tuple[str, ...]] = ("tcp", "unix")
     needs: ClassVar[tuple[str, ...]] = ()  # distributions that must be installed
+    encrypted: ClassVar[bool] = False
     send: Callable[[memoryview], Any]
     recv: Callable[[memoryview], Any]  # fills the whole buffer
     recv_new: Callable[[], Any] | None = None  # returns a new one
@@ -150,6 +153,35 @@ class SpinSocket(Peer, name="socket-spin"):
         self.sock.recv_into(buffer, 0, socket.MSG_WAITALL)
 
 
+class SslSocket(Peer, name="ssl-socket"):
+    """It has the cipher that the `ssl` module picks, which cannot be set for TLS 1.3."""
+
+    transports, encrypted = ("tcp",), True
+
+    def open(self) -> None:
+        cert, key = self.folder / "cert.pem", self.folder / "key.pem"
+        if self.rank == 1:
+            make = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes"]
+            names = ["-subj", "/CN=localhost", "-out", str(cert), "-keyout", str(key)]
+            subprocess.run([*make, *names], check=True, capture_output=True)
+        sock = self.connected_socket()
+        if self.rank == 1:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(cert, key)
+            self.sock = context.wrap_socket(sock, server_side=True)
+        else:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context.load_verify_locations(cert)
+            self.sock = context.wrap_socket(sock, server_hostname="localhost")
+        self.send = self.sock.sendall
+
+    def recv(self, buffer: memoryview) -> None:
+        while buffer:
+            if not (size := self.sock.recv_into(buffer)):
+                raise EOFError
+            buffer = buffer[size:]
+
+
 class Multiprocessing(Peer, name="multiprocessing"):
     def open(self) -> None:
         connection = Connection(self.connected_socket().detach())
@@ -165,6 +197,8 @@ class Zmq(Peer, name="pyzmq"):
     def attach(self, context: Any) -> None:
         self.sock = sock = context.socket(import_module("zmq").PAIR)
         sock.hwm = 0
+        if self.encrypted:
+            self.use_curve()
         if self.rank == 1:
             tcp = self.transport == "tcp"
             sock.bind("tcp://127.0.0.1:*" if tcp else f"ipc://{self.folder}/socket")
@@ -173,6 +207,18 @@ class Zmq(Peer, name="pyzmq"):
             sock.connect(self.swap("address").decode())
         self.send = lambda buffer: sock.send(buffer, copy=len(buffer) < 65536)
         self.recv = sock.recv_into
+
+    def use_curve(self) -> None:
+        public, self.sock.curve_secretkey = import_module("zmq").curve_keypair()
+        self.sock.curve_publickey, theirs = public, self.swap("key", public)
+        if self.rank == 1:
+            self.sock.curve_server = True
+        else:
+            self.sock.curve_serverkey = theirs
+
+
+class CurveZmq(Zmq, name="pyzmq-curve"):
+    transports, encrypted = ("tcp",), True
 
 
 class AsyncZmq(AsyncPeer, Zmq, name="pyzmq-asyncio"):
@@ -280,14 +326,19 @@ class Ferrule(Peer, name="ferrule"):
 
     def open(self) -> None:
         ferrule = import_module("ferrule")
+        secret = self.encrypted and max(mine := os.urandom(32), self.swap("secret", mine))
         if self.rank == 1:
-            self.listener = ferrule.listen(f"{self.transport}://127.0.0.1:0")
+            self.listener = ferrule.listen(f"{self.transport}://127.0.0.1:0", secret=secret)
             self.swap("address", str(self.listener.address).encode())
             connection = self.listener.accept()
         else:
-            connection = ferrule.connect(self.swap("address").decode())
+            connection = ferrule.connect(self.swap("address").decode(), secret=secret)
         self.send, self.recv = connection.send, connection.recv_into
         self.recv_new, self.connection = connection.recv, connection
+
+
+class FerruleTls(Ferrule, name="ferrule-tls"):
+    transports, encrypted = ("tcp",), True
 
 
 class FerruleMany(Ferrule, name="ferrule-many"):

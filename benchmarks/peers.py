@@ -26,6 +26,7 @@ def rivals(rounds, name, via):
         for other, other_via in rounds
         if other in PEERS.keys() - LIMITS
         and not other.startswith("ferrule")
+        and PEERS[other].encrypted == PEERS[name].encrypted
         and (other_via == "tcp") == (via == "tcp")
         and (issubclass(PEERS[other], AsyncPeer) or not awaited)
     ]
@@ -49,7 +50,7 @@ def print_ratios(rounds):
 
 def kind_of(row):
     """Rivals run one after another, since a shared machine's speed drifts."""
-    return row[1] == "tcp", issubclass(PEERS[row[0]], AsyncPeer)
+    return row[1] == "tcp", PEERS[row[0]].encrypted, issubclass(PEERS[row[0]], AsyncPeer)
 
 
 def main():

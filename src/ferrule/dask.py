@@ -49,16 +49,24 @@ def _timeout(name: str) -> float:
 
 
 def _options(location: str, connection_args: dict[str, Any]) -> dict[str, Any]:
-    if connection_args.get("require_encryption"):
-        raise RuntimeError(
-            f"Dask's configuration requires encryption, which {_PREFIX}{location} lacks; use tls://"
-        )
     options = dict(dask.config.get(_CONFIG, None) or {})
-    if unknown := options.keys() - {"transports", "secret"}:
-        raise ValueError(f"{_CONFIG} takes transports and secret, not {', '.join(sorted(unknown))}")
+    if unknown := options.keys() - {"transports", "secret", "encrypt"}:
+        names = ", ".join(sorted(unknown))
+        raise ValueError(f"{_CONFIG} takes transports, secret and encrypt, not {names}")
     if isinstance(options.get("transports"), str):
         options["transports"] = options["transports"].replace(",", " ").split()
     options["secret"] = _as_written(options.get("secret"))
+    options["ssl"] = connection_args.get("ssl_context")
+    if connection_args.get("require_encryption"):
+        secret = (
+            os.environ.get("FERRULE_SECRET") if options["secret"] is None else options["secret"]
+        )
+        if not secret and options["ssl"] is None:
+            raise RuntimeError(
+                f"Dask's configuration requires encryption, but {_PREFIX}{location} has neither "
+                "certificates nor a secret"
+            )
+        options["encrypt"] = True
     return options | {
         "peer_timeout": _timeout("tcp"),
         "handshake_timeout": _timeout("connect"),
@@ -108,7 +116,10 @@ class _FerruleComm(Comm):
 
     @property
     def extra_info(self) -> dict[str, Any]:
-        return {"transport": self._connection.transport}
+        info: dict[str, Any] = {"transport": self._connection.transport}
+        if (certificate := self._connection.peer_certificate) is not None:
+            info["peercert"] = certificate
+        return info
 
     async def read(self, deserializers: Any = None) -> Any:
         self._check_open()
@@ -187,6 +198,8 @@ class _FerruleComm(Comm):
 class _Connector(Connector):
     async def connect(self, address: str, deserialize: bool = True, **connection_args: Any) -> Comm:
         options = _options(address, connection_args)
+        if options["ssl"] is not None:
+            options["server_hostname"] = connection_args.get("server_hostname") or None
         try:
             connection = await aio.connect(
                 parse_host_port(address), private_data=_PRIVATE_DATA, timeout=None, **options

@@ -9,6 +9,7 @@ import pytest
 
 import ferrule
 from ferrule._cli.service import WELCOME
+from tests.certificates import Authority
 from tests.cli import command
 
 
@@ -91,6 +92,27 @@ def test_the_secret_comes_from_the_environment_or_a_file(tmp_path):
         for wrong in ({}, {"FERRULE_SECRET": "guess"}):
             assert "same secret" in command.failure(4, "ping", server.address, **wrong)
         assert "turned away: the client has no secret" in server.stderr.readline()
+
+
+def test_no_encrypt_takes_both_sides():
+    with command.serving("--no-encrypt", "-t", "tcp", FERRULE_SECRET="word") as server:
+        for words, encrypted in ([], True), (["--no-encrypt"], False):
+            report = command.report("ping", server.address, *words, FERRULE_SECRET="word")
+            assert report["encrypted"] == encrypted
+
+
+def test_certificates_are_checked_both_ways(tmp_path):
+    authority = Authority(tmp_path)
+    cert, key = authority.issue("both")
+    trust, identity = ["--ca", authority.file], ["--cert", cert, "--key", key]
+    with command.serving(*trust, *identity, "-t", "tcp") as server:
+        ping = "ping", server.address
+        assert command.report(*ping, *trust, *identity)["encrypted"]
+        assert "certificate required" in command.failure(4, *ping, *trust)
+        assert "mismatch" in command.failure(4, *ping, *trust, "--server-hostname", "other.test")
+        assert "does not use ssl" in command.failure(4, *ping)
+        assert "reading the certificates" in command.failure(2, *ping, "--ca", tmp_path / "none")
+    assert "needs --cert" in command.failure(2, "serve", "127.0.0.1:0", *trust)
 
 
 def test_serve_takes_its_secret_and_transports_from_the_environment():

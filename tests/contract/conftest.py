@@ -1,7 +1,7 @@
 """Every test here runs against a second process, on each transport and through each front.
 
-On the host the transports are tcp and shm. In the RDMA guest, which is slow, they are `rdma://`
-with blocking calls, and RDMA after a handshake over TCP with asyncio.
+On the host the transports are tcp, shm and TLS on tcp. In the RDMA guest, which is slow, they are
+`rdma://` with blocking calls, and RDMA after a handshake over TCP with asyncio.
 """
 
 import importlib
@@ -41,10 +41,11 @@ else:
         for name in ("tcp", "shm")
         for front in FRONTS
     ]
+    ROUTES += [Route("tcp", front, "tcp://127.0.0.1:0", {"secret": "x"}) for front in FRONTS[:2]]
 
 
 def name_of(route):
-    return f"{route.transport}-{route.front}"
+    return f"{route.transport}-{route.front}" + ("-tls" if "secret" in route.options else "")
 
 
 @pytest.fixture(params=ROUTES, ids=name_of)

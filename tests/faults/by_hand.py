@@ -6,7 +6,9 @@ import os
 import socket
 import struct
 
-from ferrule._protocol.handshake import Codec, Hello, Kind, decode_note, encode_note
+from ferrule._connect import encryption
+from ferrule._protocol.handshake import Codec, Hello, Kind, Terms, decode_note, encode_note
+from ferrule._transports.tls.stream import TlsStream
 from tests.faults.kit import PATIENCE, MiB
 
 (EAGER, ANNOUNCE, REQUEST, DATA, READ, READ_DONE, END, CREDIT, RELEASE) = range(1, 10)
@@ -59,32 +61,61 @@ def read_until_hang_up(sock):
 class RawHandshake:
     def __init__(self, sock, *, is_server=False):
         self.sock, self.codec, self.said = sock, Codec(is_server=is_server), b""
+        self.is_server, self.tls = is_server, None
+
+    def send(self, data):
+        self.said += data
+        self.sock.sendall(data)
+
+    def receive(self):
+        if not (data := self.sock.recv(4096)):
+            raise EOFError
+        (self.tls.feed if self.tls else self.codec.unread.extend)(data)
 
     def say(self, kind, body=b""):
         record = self.codec.encode(kind, body)
-        self.said += record
-        self.sock.sendall(record)
+        self.send(self.tls.encrypt(record) if self.tls else record)
 
-    def hello(self, transport=None, *, has_secret=False):
+    def hello(self, transport=None, *, has_secret=False, has_ssl=False):
         offered = (transport,) if transport else ()
-        self.say(Kind.HELLO, Hello(has_secret, os.urandom(16), MiB << 10, MiB, offered).encode())
+        hello = Hello(has_secret, os.urandom(16), MiB << 10, MiB, offered, has_ssl=has_ssl)
+        self.say(Kind.HELLO, hello.encode())
 
     def hear(self):
         while (record := self.codec.decode()) is None:
-            data = self.sock.recv(4096)
-            if not data:
-                raise EOFError
-            self.codec.unread += data
+            if self.tls and (plain := self.tls.decrypt()):
+                self.codec.unread += plain
+            else:
+                self.receive()
         return record
+
+    def start_tls(self, secret):
+        """After the hellos in the clear, and up to those inside TLS."""
+        encryption.require_openssl()
+        key = encryption.derive_key(self.codec.transcript(), secret)
+        self.tls, self.codec = (
+            TlsStream(key, is_server=self.is_server),
+            Codec(is_server=self.is_server),
+        )
+        while True:
+            try:
+                done = self.tls.shake_hands()
+            finally:
+                self.send(self.tls.take_output())
+            if done:
+                break
+            self.receive()
+        self.say(Kind.TERMS, Terms(False, encryption.place(), "").encode())
+        self.hear()
 
     def begin(self, transport, secret=None):
         """As a client, up to the server's invitation or answer."""
+        if secret is not None:
+            self.hello(has_secret=True)
+            self.hear()
+            self.start_tls(secret)
         self.hello(transport, has_secret=secret is not None)
         self.hear()
-        self.codec.agree(secret)
-        if secret is not None:
-            self.say(Kind.PROOF)
-            self.hear()
 
     def visit(self, invitation, token=None):
         """Returns the Unix socket, and the descriptors that came over it."""

@@ -1,13 +1,17 @@
 """With a secret, no stranger reaches the application, and no client trusts a false server."""
 
+import contextlib
 import logging
 import socket
+import ssl
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import ferrule
-from ferrule._protocol.handshake import Kind, Refusal, decode_note, encode_note
+from ferrule._protocol.handshake import Kind, encode_note
 from ferrule._runtime import throttle
+from tests.certificates import Authority
 from tests.faults import kit
 from tests.faults.by_hand import RawHandshake, dial, read_until_hang_up
 from tests.faults.kit import LOOPBACK, PATIENCE, background, error_of
@@ -25,9 +29,10 @@ def listener(front):
             assert server.private_data == b"right"
 
 
-def refusal_heard(handshake):
-    kind, body = handshake.hear()
-    return kind is Kind.REFUSE and decode_note(body)[0] == Refusal.SECRET
+def heard_only_an_alert(sock):
+    """TLS's shortest refusal, which holds nothing to guess the secret against."""
+    answer = read_until_hang_up(sock)
+    return answer == b"" or (answer[0], len(answer)) == (21, 7)
 
 
 @pytest.mark.on_rdma
@@ -77,21 +82,32 @@ def test_replayed_handshake_is_refused(listener):
         recorded.begin("tcp", SECRET)
         listener.next_request(timeout=PATIENCE).reject()
     with dial(listener.address) as sock:
-        sock.sendall(recorded.said)
-        replay = RawHandshake(sock)
+        replay, hello_size = RawHandshake(sock), recorded.said.index(b"\x16\x03\x01", 50)
+        sock.sendall(recorded.said[:hello_size])
         assert replay.hear()[0] is Kind.HELLO
-        assert refusal_heard(replay)
+        sock.sendall(recorded.said[hello_size:])
+        assert heard_only_an_alert(sock)
 
 
-@pytest.mark.parametrize("kind", [Kind.PROOF, Kind.JOINED])
-def test_client_that_skips_its_proof_is_refused_and_shown_none(listener, kind):
+@pytest.mark.parametrize("kind", [Kind.HELLO, Kind.TERMS, Kind.JOINED])
+def test_client_that_goes_on_in_the_clear_is_refused_and_shown_nothing(listener, kind):
     with dial(listener.address) as sock:
         handshake = RawHandshake(sock)
         handshake.hello("tcp", has_secret=True)
         handshake.hear()
-        handshake.say(kind)
-        assert refusal_heard(handshake)
-        assert read_until_hang_up(sock) == b""
+        handshake.say(kind, bytes(40))
+        assert heard_only_an_alert(sock)
+
+
+def test_tls_client_without_the_key_is_refused(listener):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    with dial(listener.address) as sock:
+        handshake = RawHandshake(sock)
+        handshake.hello(has_secret=True)
+        handshake.hear()
+        with pytest.raises(ssl.SSLError, match="ALERT"):
+            context.wrap_socket(sock)
 
 
 def false_server(front, answer, **options):
@@ -108,12 +124,12 @@ def false_server(front, answer, **options):
 
 def reflect_the_proof(handshake):
     handshake.hello(has_secret=True)
-    handshake.say(*handshake.hear())
+    handshake.send(handshake.sock.recv(4096))
 
 
 def accept_without_proof(handshake):
     handshake.hello(has_secret=True)
-    handshake.say(Kind.ACCEPT, encode_note(1))
+    handshake.say(Kind.ACCEPT, encode_note(1, bytes(512)))  # a whole record, if read as TLS
 
 
 def deny_having_a_secret(handshake):
@@ -123,8 +139,8 @@ def deny_having_a_secret(handshake):
 
 def prove_another_secret(handshake):
     handshake.hello(has_secret=True)
-    handshake.codec.agree(b"wrong")
-    handshake.say(Kind.PROOF)
+    with pytest.raises(ferrule.AuthenticationError):
+        handshake.start_tls(b"wrong")
 
 
 @pytest.mark.parametrize(
@@ -134,13 +150,26 @@ def test_client_refuses_a_server_that_does_not_know_the_secret(front, answer):
     assert type(false_server(front, answer)) is ferrule.AuthenticationError
 
 
+def test_server_with_a_certificate_and_no_secret_learns_nothing(front, tmp_path):
+    def show_a_certificate(handshake):
+        handshake.hello(has_secret=True)
+        with pytest.raises(ssl.SSLError, match="UNKNOWN_CA"):
+            authority.server().wrap_socket(handshake.sock, server_side=True)
+
+    authority = Authority(tmp_path)
+    error = false_server(front, show_a_certificate, private_data=b"my password")
+    assert type(error) is ferrule.AuthenticationError
+    assert "certificate verify failed" in str(error)
+
+
 def test_client_refuses_a_replayed_server(front):
     recorded = []
 
     def honest(handshake):
         handshake.hello(has_secret=True)
-        handshake.codec.agree(SECRET)
-        handshake.say(Kind.PROOF)
+        handshake.start_tls(SECRET)
+        handshake.hear()
+        handshake.hello(has_secret=True)
         handshake.say(Kind.ACCEPT, encode_note(1))
         recorded.append(handshake.said)
 
@@ -150,40 +179,52 @@ def test_client_refuses_a_replayed_server(front):
 
 
 def test_changing_any_byte_of_the_handshake_keeps_the_client_from_connecting(transport):
-    def pass_on(source, target, position):
-        seen = 0
-        with source, target:
+    def pass_on(source, target, position, seen):
+        with source, target, contextlib.suppress(OSError):
             while data := bytearray(source.recv(4096)):
-                if 0 <= position - seen < len(data):
-                    data[position - seen] ^= 1
-                seen += len(data)
+                if 0 <= position - len(seen) < len(data):
+                    data[position - len(seen)] ^= 1
+                seen += data
                 target.sendall(data)
             target.shutdown(socket.SHUT_WR)
-        return seen
 
     def connect_through_a_relay(to_server, to_client, timeout):
+        up, down = bytearray(), bytearray()
         with socket.create_server(("127.0.0.1", 0)) as listening:
             arguments = {"private_data": b"role=reader", "timeout": timeout, **options}
             dialing = background(ferrule.connect, listening.getsockname(), **arguments)
-            with listening.accept()[0] as client, dial(listener.address) as server:
-                up = background(pass_on, client.dup(), server.dup(), to_server)
-                down = background(pass_on, server.dup(), client.dup(), to_client)
-            return dialing.exception(PATIENCE), dialing, up, down
+            listening.settimeout(timeout)
+            with (
+                contextlib.suppress(TimeoutError),
+                listening.accept()[0] as client,
+                dial(listener.address) as server,
+            ):
+                background(pass_on, client.dup(), server.dup(), to_server, up)
+                background(pass_on, server.dup(), client.dup(), to_client, down)
+            return dialing.exception(PATIENCE), bytes(up), bytes(down)
+
+    def positions(said):
+        """TLS ignores the old version number in the header of its first record, by design."""
+        first = said.index(b"\x16\x03", 51)
+        return [n for n in range(len(said)) if n not in (first + 1, first + 2)]
 
     def accept_all():
-        return [
-            (request.private_data, error_of(request.accept, b"welcome")) for request in listener
-        ]
+        return [(request.private_data, error_of(accept, request)) for request in listener]
 
-    options = {"secret": SECRET, "transports": [transport]}
-    with ferrule.listen(LOOPBACK, **options) as listener:
+    def accept(request):
+        kept.append(request.accept(b"welcome"))  # or its closing would count as handshake
+
+    options, kept = {"secret": SECRET, "transports": [transport]}, []
+    with ferrule.listen(LOOPBACK, **options) as listener, ThreadPoolExecutor(32) as pool:
         accepting = background(accept_all)
-        assert connect_through_a_relay(-1, -1, PATIENCE)[0] is None
-        up, down = {"tcp": (98, 131), "shm": (136, 185)}[transport]
-        changes = [(n, -1) for n in range(up)] + [(-1, n) for n in range(down)]
-        attempts = {each: background(connect_through_a_relay, *each, 1.5) for each in changes}
-        assert [each for each, call in attempts.items() if not call.result(PATIENCE)[0]] == []
+        error, up, down = connect_through_a_relay(-1, -1, PATIENCE)
+        assert error is None
+        changes = [(n, -1) for n in positions(up)] + [(-1, n) for n in positions(down)]
+        errors = pool.map(lambda each: connect_through_a_relay(*each, 1.5)[0], changes)
+        assert [each for each, error in zip(changes, errors, strict=True) if not error] == []
     assert {data for data, _ in accepting.result(PATIENCE)} == {b"role=reader"}
+    for connection in kept:
+        connection.abort()
 
 
 def test_shared_memory_goes_only_to_the_client_that_proved_the_secret(listener):

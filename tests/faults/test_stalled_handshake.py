@@ -1,4 +1,4 @@
-"""The other side falls silent at any byte of the handshake."""
+"""The other side falls silent anywhere in the handshake."""
 
 import contextlib
 import logging
@@ -15,7 +15,6 @@ from tests.faults import by_hand, kit
 from tests.faults.kit import PATIENCE, background, error_of
 
 SECRET = "word"
-LONGEST = 200  # bytes each way, which the tests check
 
 
 class Relay:
@@ -24,7 +23,7 @@ class Relay:
     def __init__(self, server_address, muted, limit):
         self._listening = socket.create_server(("127.0.0.1", 0))
         self.address = self._listening.getsockname()
-        self.reached_limit = False
+        self.reached_limit, self.passed = False, 0
         self.done = background(self._run, server_address, muted, limit)
 
     def stop_waiting(self):
@@ -56,6 +55,7 @@ class Relay:
                 if name == muted:
                     self.reached_limit |= len(data) > left
                     data, left = data[:left], max(0, left - len(data))
+                    self.passed += len(data)
                 with contextlib.suppress(OSError):
                     other.sendall(data)
 
@@ -78,9 +78,30 @@ def settled(before):
     kit.eventually(lambda: sockets() <= before, "descriptors leaked")
 
 
+def length_of(side, transport):
+    """Of all that it says in a handshake, which depends on the version of OpenSSL."""
+    options = {"transports": [transport], "secret": SECRET}
+    with ferrule.listen(kit.LOOPBACK, **options) as listener:
+        relay = Relay(listener.address, side, 1 << 20)
+        dialing = background(ferrule.connect, relay.address, **options)
+        server = listener.accept(timeout=PATIENCE)
+        client, length = dialing.result(PATIENCE), relay.passed
+    client.abort()
+    server.abort()
+    relay.done.result(PATIENCE)
+    return length
+
+
+def stalls_within(length):
+    """Every byte of the clear hello and of the end, and some in each TLS record between."""
+    return sorted({*range(70), *range(70, length, length // 80), *range(length - 40, length)})
+
+
 def test_client_times_out_naming_the_step_wherever_the_server_stalls(front, transport):
     options = {"transports": [transport], "secret": SECRET}
     steps, before = set(), sockets()
+    length = length_of("server", transport)
+    limits = stalls_within(length)
 
     def attempt(limit, timeout=0.3):
         relay = Relay(listener.address, "server", limit)
@@ -92,11 +113,11 @@ def test_client_times_out_naming_the_step_wherever_the_server_stalls(front, tran
 
     with ferrule.listen(kit.LOOPBACK, handshake_timeout=PATIENCE, **options) as listener:
         background(accept_and_drop, listener)
-        attempts = [background(attempt, limit) for limit in range(LONGEST)]
+        attempts = [background(attempt, limit) for limit in [*limits, length]]
         outcomes = [each.result(PATIENCE) for each in attempts]
     stalled = [outcome for outcome in outcomes if outcome[0]]
     assert outcomes[: len(stalled)] == stalled
-    assert 100 < len(stalled) < LONGEST
+    assert len(stalled) == len(limits)
     for error, _ in stalled:
         assert type(error) is TimeoutError
         steps.add(re.sub(r"^timed out after \S+ s |127\.0\.0\.1:\d+", "", str(error)))
@@ -108,10 +129,10 @@ def test_client_times_out_naming_the_step_wherever_the_server_stalls(front, tran
 def test_server_drops_a_client_that_stalls_and_logs_the_step(front, transport, caplog):
     caplog.set_level(logging.INFO, "ferrule")
     options = {"transports": [transport], "secret": SECRET}
-    length = {"tcp": 87, "shm": 125}[transport]  # of all that the client says
-    before = sockets()
+    before, length = sockets(), length_of("client", transport)
+    limits = stalls_within(length)
     with front.listen(kit.LOOPBACK, handshake_timeout=1, **options) as listener:
-        relays = [Relay(listener.address, "client", limit) for limit in range(length)]
+        relays = [Relay(listener.address, "client", limit) for limit in limits]
         clients = [background(ferrule.connect, relay.address, **options) for relay in relays]
         assert {relay.done.result(PATIENCE) for relay in relays} == {"server"}
         assert {type(client.exception(PATIENCE)) for client in clients} == {ferrule.PeerLost}
@@ -122,7 +143,7 @@ def test_server_drops_a_client_that_stalls_and_logs_the_step(front, transport, c
         background(error_of, ferrule.connect, whole.address, **options)
         listener.next_request(timeout=PATIENCE).reject()
     steps = re.findall(r"timed out after 1 s (.*)", caplog.text)
-    assert len(steps) == length
+    assert len(steps) == len(limits)
     assert set(steps) <= {
         "waiting for its hello",
         "waiting for its proof of the secret",

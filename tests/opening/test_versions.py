@@ -63,9 +63,10 @@ def test_server_of_another_version_is_named_as_such(record, words):
                 dialing.result(PATIENCE)
 
 
-def test_client_of_version_1_is_refused_with_both_versions_named(caplog):
+@pytest.mark.parametrize("secret", [False, "word"])
+def test_client_of_version_1_is_refused_with_both_versions_named(caplog, secret):
     words = "the server speaks wire version 2 and the client wire version 1"
-    with ferrule.listen(LOOPBACK) as listener, dial(listener.address) as sock:
+    with ferrule.listen(LOOPBACK, secret=secret) as listener, dial(listener.address) as sock:
         sock.sendall(OLD_HELLO)
         answer = read_until_hang_up(sock)
         with pytest.raises(TimeoutError):
@@ -76,9 +77,10 @@ def test_client_of_version_1_is_refused_with_both_versions_named(caplog):
     assert [each.levelno for each in caplog.records if words in each.message] == [logging.WARNING]
 
 
-def test_server_of_version_1_is_named_with_both_versions():
+@pytest.mark.parametrize("secret", [False, "word"])
+def test_server_of_version_1_is_named_with_both_versions(secret):
     with socket.create_server(("127.0.0.1", 0)) as listening:
-        dialing = background(ferrule.connect, listening.getsockname())
+        dialing = background(ferrule.connect, listening.getsockname(), secret=secret)
         with listening.accept()[0] as sock:
             sock.sendall(OLD_REFUSAL)
             with pytest.raises(ferrule.ProtocolError, match=r"wire version 2, .* version 1"):

@@ -6,7 +6,8 @@ import hmac
 import pytest
 
 from ferrule import ProtocolError
-from ferrule._protocol.handshake import Codec, Hello, Kind, encode_note
+from ferrule._connect.encryption import derive_key
+from ferrule._protocol.handshake import Codec, Hello, Kind, Terms, encode_note
 from ferrule._protocol.rdma_headers import FerruleHeader
 
 HELLO = Hello(True, b"c" * 16, 1 << 33, 1 << 26, ("shm", "rdma", "tcp"), b"hi", features=0x0102)
@@ -28,22 +29,34 @@ def test_hello_that_is_cut_short_is_a_protocol_error():
             Hello.decode(HELLO_BODY[:size])
 
 
-def test_seals_and_tokens():
+def test_hello_says_whether_there_is_ssl():
+    body = Hello(False, bytes(16), 0, 0, has_ssl=True).encode()
+    assert body == bytes.fromhex("0202 02") + bytes(37)
+    assert (Hello.decode(body).has_ssl, Hello.decode(body).has_secret) == (True, False)
+
+
+def test_terms():
+    terms = Terms(True, b"p" * 16, "[::1]:7")
+    body = b"\x01\x17\x00" + b"p" * 16 + b"[::1]:7"
+    assert Codec(is_server=True).encode(Kind.TERMS, terms.encode())[8:] == b"\x09\x1a\x00" + body
+    assert vars(Terms.decode(body + b"a later field")) == vars(terms)
+    with pytest.raises(ProtocolError):
+        Terms.decode(encode_note(0, b"short"))
+
+
+def test_key_and_tokens():
     client, server = Codec(is_server=False), Codec(is_server=True)
     answer = Hello(True, b"s" * 16, 1, 2).encode()
     server.unread += client.encode(Kind.HELLO, HELLO_BODY)
     client.unread += server.encode(Kind.HELLO, answer)
+    transcript = hashlib.sha256(HELLO_BODY).digest() + hashlib.sha256(answer).digest()
     for codec in client, server:
         codec.decode()
-        codec.agree(b"secret")
-
-    transcript = hashlib.sha256(HELLO_BODY).digest() + hashlib.sha256(answer).digest()
-    key = hmac.digest(b"\x89ferrule" + transcript, b"secret", "sha256")
-    proof = hmac.digest(key, b"seal " + bytes.fromhex("00 01000000 02"), "sha256")
-    seal = hmac.digest(key, b"seal " + bytes.fromhex("01 01000000 06 02 0200 6f6b"), "sha256")
-    assert client.encode(Kind.PROOF) == b"\x02\x20\x00" + proof
-    assert server.encode(Kind.ACCEPT, encode_note(2, b"ok")) == b"\x06\x25\0\x02\x02\0ok" + seal
-    assert client.token(b"client shm") == hmac.digest(key, b"token client shm", "sha256")
+        assert codec.transcript() == transcript
+        assert codec.token(b"client shm") == hmac.digest(transcript, b"token client shm", "sha256")
+    extracted = hmac.digest(transcript, b"k" * 32 + b"secret", "sha256")
+    key = hmac.digest(extracted, b"ferrule psk\x01", "sha256")
+    assert derive_key(transcript, b"secret", b"k" * 32) == key
 
 
 def test_rdma_header():

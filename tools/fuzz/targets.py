@@ -6,7 +6,7 @@ import functools
 import ml_dtypes
 import numpy as np
 
-from ferrule import AuthenticationError, ProtocolError
+from ferrule import ProtocolError
 from ferrule._api import arrays, trees
 from ferrule._api.tree import landing  # noqa: F401 (imported now, so that it is instrumented)
 from ferrule._api.tree.rules import MAGIC as TREE_MAGIC
@@ -27,23 +27,21 @@ def in_pieces(data):
 
 
 def fuzz_greeting(data):
-    for secret in None, b"secret":
-        codec, agreed = Codec(is_server=True), False
-        try:
-            for piece in in_pieces(data):
-                codec.unread += piece
-                while record := codec.decode():
-                    kind, body = record
-                    assert not (agreed and secret) or kind is Kind.REFUSE, "a forged seal passed"
-                    if kind is Kind.HELLO:
-                        hello = Hello.decode(body)
-                        assert vars(Hello.decode(hello.encode())) == vars(hello)
-                        codec.agree(secret)
-                        agreed = True
-                    else:
-                        handshake.transport_named(handshake.decode_note(body)[0])
-        except (ProtocolError, AuthenticationError) as error:
-            assert str(error).isprintable()
+    codec = Codec(is_server=True)
+    try:
+        for piece in in_pieces(data):
+            codec.unread += piece
+            while record := codec.decode():
+                kind, body = record
+                if kind is Kind.HELLO:
+                    hello = Hello.decode(body)
+                    assert vars(Hello.decode(hello.encode())) == vars(hello)
+                elif kind is Kind.TERMS:
+                    assert handshake.Terms.decode(body).peer_address.isprintable()
+                else:
+                    handshake.transport_named(handshake.decode_note(body)[0])
+    except ProtocolError as error:
+        assert str(error).isprintable()
 
 
 def greeting_seeds():

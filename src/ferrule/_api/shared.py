@@ -157,6 +157,16 @@ class ConnectionBase:
         return self._channel.opened.peer_address
 
     @property
+    def encrypted(self) -> bool:
+        """Whether a secret or `ssl` is in force, and no byte leaves the host in the clear."""
+        return self._channel.opened.encrypted
+
+    @property
+    def peer_certificate(self) -> dict[str, Any] | None:
+        """As `ssl.SSLSocket.getpeercert` gives it, or None without `ssl`."""
+        return self._channel.opened.peer_certificate
+
+    @property
     def closed(self) -> bool:
         """Whether either side has closed it or it has failed. Messages may remain to be read."""
         return self._channel.closed
@@ -232,6 +242,11 @@ class RequestBase(Generic[C]):
     @property
     def peer_address(self) -> Address:
         return self._request.peer_address
+
+    @property
+    def peer_certificate(self) -> dict[str, Any] | None:
+        """As `ssl.SSLSocket.getpeercert` gives it, or None without `ssl`."""
+        return self._request.peer_certificate
 
     def _claim(self, private_data: Buffer, limit: int) -> bytes:
         self._request.listener.reactor.check_not_forked()

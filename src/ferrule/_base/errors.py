@@ -44,7 +44,7 @@ class MessageTooLarge(Error):
 
 
 class AuthenticationError(Error):
-    """The two sides do not hold the same secret."""
+    """The secrets differ, a certificate failed a check, or only one side has either."""
 
 
 class ProtocolError(Error):

@@ -4,11 +4,15 @@ import math
 import operator
 import os
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 from ferrule._base import tensors
 from ferrule._base.address import Address
+from ferrule._base.contexts import Contexts, check_hostname, check_sides, check_ssl
 from ferrule._base.errors import MessageTooLarge
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
 
 # Anything with the buffer protocol. Before Python 3.12 no type describes that, NumPy included.
 Buffer: TypeAlias = Any
@@ -26,6 +30,9 @@ TRANSPORTS_VARIABLE = "FERRULE_TRANSPORTS"
 class OptionArguments(TypedDict, total=False):
     transports: Sequence[str] | None
     secret: bytes | str | Literal[False] | None
+    ssl: "SSLContext | tuple[SSLContext, SSLContext] | bool | None"
+    server_hostname: str | None
+    encrypt: bool | None
     peer_timeout: float
     silence_timeout: float | None
     handshake_timeout: float
@@ -45,6 +52,13 @@ class Options(NamedTuple):
     spin: float = 50e-6
     silence_timeout: float | None = None
     dualstack_ipv6: bool = True
+    ssl: Contexts | None = None
+    server_hostname: str | None = None
+    encrypt: bool = True
+
+    @property
+    def uses_tls(self) -> bool:
+        return self.secret is not None or self.ssl is not None
 
     @property
     def takes_software_rdma(self) -> bool:
@@ -55,7 +69,9 @@ class Options(NamedTuple):
         return "<Options>"  # keeps the secret out of tracebacks and logs
 
 
-def parse_options(address: Address, given: OptionArguments) -> Options:
+def parse_options(
+    address: Address, given: OptionArguments, *, listens: bool = False, dials: bool = False
+) -> Options:
     """The environment is read here, once for a listener, a node or a connection."""
     values: dict[str, Any] = {}
     for name, value in given.items():
@@ -67,7 +83,11 @@ def parse_options(address: Address, given: OptionArguments) -> Options:
         values["secret"] = _secret_from_environment()
     if "transports" not in values and address.scheme is None:
         values["transports"] = _transports_from_environment()
-    return options_for(address, Options(**values))
+    options = Options(**values)
+    check_sides(options.ssl, options.server_hostname, listens=listens, dials=dials)
+    if values.get("encrypt") and not options.uses_tls:
+        raise ValueError("encryption needs a secret or ssl")
+    return options_for(address, options)
 
 
 def options_for(address: Address, options: Options) -> Options:
@@ -81,6 +101,8 @@ def options_for(address: Address, options: Options) -> Options:
             'rdma:// has no room for proving a secret; use host:port with transports=["rdma"], '
             f"or do without one: pass secret=False or unset {SECRET_VARIABLE}"
         )
+    if address.scheme == "rdma" and options.ssl:
+        raise ValueError('rdma:// has no room for ssl; use host:port with transports=["rdma"]')
     if address.scheme == "rdma" and not options.dualstack_ipv6:
         raise ValueError("rdma:// cannot turn dualstack_ipv6 off; name the address to listen on")
     return options._replace(transports=(address.scheme,))
@@ -150,10 +172,20 @@ def _check_flag(name: str, value: Any) -> bool:
     return value
 
 
-_NONE_MEANS_DEFAULT = ("transports", "secret", "silence_timeout")
+_NONE_MEANS_DEFAULT = (
+    "transports",
+    "secret",
+    "ssl",
+    "server_hostname",
+    "encrypt",
+    "silence_timeout",
+)
 _CHECKS: dict[str, Any] = {
     "transports": _check_transports,
     "secret": _check_secret,
+    "ssl": check_ssl,
+    "server_hostname": check_hostname,
+    "encrypt": _check_flag,
     "peer_timeout": check_seconds,
     "silence_timeout": check_seconds,
     "handshake_timeout": check_seconds,

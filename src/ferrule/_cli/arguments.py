@@ -16,7 +16,8 @@ An ADDRESS is host:port for the best transport that works, or has tcp://, shm://
 before it to demand one.
 
 Exit status: 0 success, 1 the exchange failed, 2 bad usage, 3 the peer cannot be reached,
-4 it refused us or the secrets differ, 5 the transport is not available, 130 interrupted."""
+4 it refused us or a secret or certificate failed, 5 the transport is not available,
+130 interrupted."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -75,7 +76,33 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(words)
 
 
-def read_secret(given: argparse.Namespace) -> bytes | None:
+def read_protection(given: argparse.Namespace) -> dict[str, Any]:
+    """The options for a secret, certificates and encryption."""
+    options = {"secret": _read_secret(given), "encrypt": given.encrypt}
+    if given.key and not given.cert:
+        raise Failure("usage", "--key needs --cert", Exit.USAGE)
+    if given.command == "serve" and given.ca and not given.cert:
+        raise Failure("usage", "a server with --ca needs --cert", Exit.USAGE)
+    if given.cert or given.ca or given.server_hostname is not None:
+        with step("reading the certificates", Exit.USAGE):
+            options |= {"ssl": _context(given), "server_hostname": given.server_hostname}
+    return options
+
+
+def _context(given: argparse.Namespace) -> object:
+    import ssl
+
+    serves = given.command == "serve"
+    purpose = ssl.Purpose.CLIENT_AUTH if serves else ssl.Purpose.SERVER_AUTH
+    context = ssl.create_default_context(purpose, cafile=given.ca)
+    if given.cert:
+        context.load_cert_chain(given.cert, given.key)
+    if given.ca:
+        context.verify_mode = ssl.CERT_REQUIRED
+    return context
+
+
+def _read_secret(given: argparse.Namespace) -> bytes | None:
     """None leaves it to the library, which reads the environment."""
     if given.secret_file is None:
         return None
@@ -108,6 +135,24 @@ def _add_connection_options(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help=f"holds the secret that both sides must know (default: ${SECRET_VARIABLE})",
     )
+    parser.add_argument("--cert", metavar="FILE", help="this side's certificate chain, as PEM")
+    parser.add_argument("--key", metavar="FILE", help="its private key, if --cert lacks that")
+    parser.add_argument(
+        "--ca", metavar="FILE", help="demand a certificate that one of these signed"
+    )
+    parser.add_argument(
+        "--no-encrypt",
+        action="store_const",
+        const=False,
+        dest="encrypt",
+        help="encrypt only the handshake, if the peer says so too",
+    )
+    if parser.prog.endswith("serve"):
+        parser.set_defaults(server_hostname=None)
+    else:
+        parser.add_argument(
+            "--server-hostname", metavar="NAME", help="the name in the server's certificate"
+        )
 
 
 def _add_timeout(parser: argparse.ArgumentParser, default: float) -> None:

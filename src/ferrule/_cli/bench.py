@@ -7,8 +7,9 @@ import statistics
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
-from ferrule._cli.arguments import read_secret
+from ferrule._cli.arguments import read_protection
 from ferrule._cli.failures import Exit, Failure, step
 from ferrule._cli.local import local_server
 from ferrule._cli.output import Progress, Report, bandwidth_text, show, size_text, table, time_text
@@ -29,11 +30,11 @@ def run(given: argparse.Namespace) -> None:
     demanded = given.transports or ([scheme] if marked and scheme in TRANSPORTS else [])
     transports = list(dict.fromkeys(demanded or _default_transports()))
     report: Report = {"peer": given.address, "results": [], "missing": {}, "slow_paths": {}}
-    secret, payloads = read_secret(given), Payloads(max(given.sizes))
+    protection, payloads = read_protection(given), Payloads(max(given.sizes))
     with Progress(len(transports) * len(given.sizes)) as progress:
         for index, transport in enumerate(transports):
             try:
-                with _server(given, transport, secret) as server:
+                with _server(given, transport, protection) as server:
                     for done, size in enumerate(_measure(server, given, payloads, report)):
                         label = f"{transport}, {size_text(size)}"
                         progress.show(index * len(given.sizes) + done, label)
@@ -55,11 +56,11 @@ def _default_transports() -> Sequence[str]:
 
 
 def _server(
-    given: argparse.Namespace, transport: str, secret: bytes | None
+    given: argparse.Namespace, transport: str, protection: dict[str, Any]
 ) -> AbstractContextManager[Server]:
     if given.address is None:
         return local_server(transport, given.timeout)
-    return contextlib.nullcontext(Server(given.address, [transport], secret, given.timeout))
+    return contextlib.nullcontext(Server(given.address, [transport], protection, given.timeout))
 
 
 def _measure(

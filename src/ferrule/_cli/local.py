@@ -23,22 +23,34 @@ _STEP = "starting a second process"
 @contextlib.contextmanager
 def local_server(transport: str, timeout: float) -> Iterator[Server]:
     host = _rdma_host() if transport == "rdma" else _LOOPBACK
-    secret = os.urandom(16).hex()  # an RDMA device's address can be reached from other hosts
+    # An RDMA device's address can be reached from other hosts, so that one never does without.
+    secret = os.urandom(16).hex() if transport == "rdma" or _has_openssl() else None
+    environment = {name: text for name, text in os.environ.items() if name != SECRET_VARIABLE}
+    protection = {"secret": secret or False, "encrypt": False}
     command = ["serve", f"{host}:0", "--transport", transport, "--json", "--until-end-of-input"]
     with step(_STEP):
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "ferrule", *command],
+            [sys.executable, "-P", "-m", "ferrule", *command, "--no-encrypt"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env={**os.environ, SECRET_VARIABLE: secret},
+            env=environment | ({SECRET_VARIABLE: secret} if secret else {}),
             start_new_session=True,  # Ctrl-C is for this process alone
         )
     with process:
         try:
-            yield Server(_address_of(process, timeout), [transport], secret.encode(), timeout)
+            yield Server(_address_of(process, timeout), [transport], protection, timeout)
         finally:
             process.kill()
+
+
+def _has_openssl() -> bool:
+    with step(_STEP):
+        try:
+            ferrule.listen(f"tcp://{_LOOPBACK}:0", secret=os.urandom(16)).close()
+        except ferrule.TransportUnavailable:
+            return False
+    return True
 
 
 def _address_of(process: subprocess.Popen[bytes], timeout: float) -> str:

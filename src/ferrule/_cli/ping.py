@@ -6,14 +6,14 @@ import statistics
 import time
 from collections.abc import Iterator
 
-from ferrule._cli.arguments import read_secret
+from ferrule._cli.arguments import read_protection
 from ferrule._cli.failures import step
 from ferrule._cli.output import Report, show, size_text, time_text
 from ferrule._cli.service import ECHO, Payloads, Server, round_trips
 
 
 def run(given: argparse.Namespace) -> None:
-    server = Server(given.address, given.transports, read_secret(given), given.timeout)
+    server = Server(given.address, given.transports, read_protection(given), given.timeout)
     start = time.perf_counter()
     with server.connect(ECHO) as connection:
         connect_seconds = time.perf_counter() - start
@@ -24,6 +24,7 @@ def run(given: argparse.Namespace) -> None:
     report = {
         "peer": str(connection.peer_address),
         "transport": connection.transport,
+        "encrypted": connection.encrypted,
         "passed_over": stats["passed_over"],
         "slow_path": stats["slow_path"],
         "connect_seconds": connect_seconds,
@@ -40,7 +41,8 @@ def run(given: argparse.Namespace) -> None:
 
 def _describe(report: Report) -> Iterator[str]:
     took = time_text(report["connect_seconds"])
-    yield f"connected to {report['peer']} over {report['transport']} in {took}"
+    how = ", encrypted" if report["encrypted"] and report["transport"] != "shm" else ""
+    yield f"connected to {report['peer']} over {report['transport']} in {took}{how}"
     for transport, reason in report["passed_over"].items():
         yield f"  not {transport}: {reason}"
     if report["slow_path"]:

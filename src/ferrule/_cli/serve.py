@@ -9,7 +9,7 @@ import sys
 import threading
 
 import ferrule
-from ferrule._cli.arguments import read_secret
+from ferrule._cli.arguments import read_protection
 from ferrule._cli.failures import reason_of, step
 from ferrule._cli.service import MAX_SIZE, SERVICES, WELCOME
 
@@ -24,10 +24,10 @@ _LINES = {
 
 
 def run(given: argparse.Namespace) -> None:
-    secret = read_secret(given)
+    protection = read_protection(given)
     with step("listening"):
         listener = ferrule.listen(
-            given.address, transports=given.transports, secret=secret, max_message_size=MAX_SIZE
+            given.address, transports=given.transports, max_message_size=MAX_SIZE, **protection
         )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if given.until_end_of_input:

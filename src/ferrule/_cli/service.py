@@ -11,7 +11,7 @@ import struct
 import time
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ferrule
 from ferrule._cli.failures import Exit, Failure, step
@@ -67,7 +67,7 @@ class Server(NamedTuple):
 
     address: str
     transports: Sequence[str] | None
-    secret: bytes | None
+    protection: dict[str, Any]  # options
     timeout: float
 
     @contextlib.contextmanager
@@ -77,9 +77,9 @@ class Server(NamedTuple):
                 self.address,
                 private_data=service,
                 transports=self.transports,
-                secret=self.secret,
                 timeout=self.timeout,
                 max_message_size=MAX_SIZE,
+                **self.protection,
             )
         try:
             if connection.private_data != WELCOME:

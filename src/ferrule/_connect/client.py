@@ -13,14 +13,13 @@ from ferrule._base.errors import (
     rejected,
 )
 from ferrule._base.options import Options
-from ferrule._connect.handshake import Handshake, reason_of, upgrade_to
+from ferrule._connect.handshake import Handshake, encryption, reason_of, upgrade_to
 from ferrule._protocol.handshake import (
     ACCEPT,
     HELLO,
     INVITE,
     JOINED,
     PASS,
-    PROOF,
     REFUSE,
     REJECT,
     VERSION,
@@ -56,9 +55,14 @@ async def dial(
     set_step: Callable[[str], None],
 ) -> Opened:
     usable, obstacles = _usable_transports(address, options)
+    if options.uses_tls:
+        encryption().require_openssl()
     sock, peer = await sockets.dial(reactor, address, source, set_step)
     client = _Client(reactor, sock, peer, options, is_server=False)
     client.passed_over = obstacles
+    if options.ssl is not None:
+        named = options.server_hostname
+        client.server_hostname = address.host.partition("%")[0] if named is None else named
     try:
         return await client.run(usable, private_data, set_step)
     except VersionMismatch as error:
@@ -66,10 +70,10 @@ async def dial(
     except ProtocolError as error:
         raise blamed(client.peer_address, error) from None
     except AuthenticationError as error:
+        remedy = "; give both sides the same secret" if "secret" in str(error) else ""
         raise AuthenticationError(
-            f"cannot authenticate with {client.peer_address}: {error}; "
-            "give both sides the same secret"
-        ) from None
+            f"cannot authenticate with {client.peer_address}: {error}{remedy}"
+        ) from error.__cause__
     finally:
         client.close()
 
@@ -95,22 +99,22 @@ class _Client(Handshake):
         self, usable: tuple[str, ...], private_data: bytes, set_step: Callable[[str], None]
     ) -> Opened:
         options, peer = self.options, str(self.peer_address)
+        if options.uses_tls:
+            self.say(HELLO, self.hello_before_tls())
+            self.flush()
+            keep_alive(self.sock.fileno(), options.peer_timeout)
+            set_step(f"waiting for the hello of {peer}")
+            await self._hear_hello()
+            set_step(f"waiting for {peer} to prove {self.credential}")
+            await encryption().start_tls(self)
         self.say(HELLO, self.own_hello(usable, private_data))
         self.flush()
         keep_alive(self.sock.fileno(), options.peer_timeout)
         log.debug("%s: said hello from %s", peer, self.local_address())
         set_step(f"waiting for the hello of {peer}")
-        _, body = await self.hear(HELLO)
-        if (versions := versions_in(body)) != (VERSION, VERSION):
-            raise _mismatch(f"it chose {describe_versions(*versions)}")
-        hello = Hello.decode(body)
-        if options.secret is not None and not hello.has_secret:
-            raise AuthenticationError("it has no secret")
-        self.codec.agree(options.secret)
-        if options.secret is not None:
-            set_step(f"waiting for {peer} to prove the secret")
-            self.say(PROOF)
-            await self.hear(PROOF)
+        if options.uses_tls:
+            await encryption().hear_terms(self)
+        hello = await self._hear_hello()
         while True:
             set_step(f"waiting for {peer} to accept")
             kind, body = await self.hear(*_ANSWERS)
@@ -129,6 +133,15 @@ class _Client(Handshake):
                 set_step(f"setting up {name} with {peer}")
                 await self._join(name, code, data, last=name == usable[-1])
 
+    async def _hear_hello(self) -> Hello:
+        _, body = await self.hear(HELLO)
+        if (versions := versions_in(body)) != (VERSION, VERSION):
+            raise _mismatch(f"it chose {describe_versions(*versions)}")
+        hello = Hello.decode(body)
+        if difference := self.unequal_protection(hello):
+            raise AuthenticationError(difference)
+        return hello
+
     def _accepted(self, name: str, hello: Hello, private_data: bytes) -> Opened:
         if name != ("tcp" if self.stream is None else self.stream.name):
             raise ProtocolError(f"it accepted over {name}, which was not set up")
@@ -140,6 +153,8 @@ class _Client(Handshake):
     async def _join(self, name: str, code: int, details: bytes, *, last: bool) -> None:
         if name == "tcp":
             raise ProtocolError("it invited us to tcp, which needs no invitation")
+        if name == "shm" and self.shm_obstacle:
+            raise ProtocolError("it invited us to shm, although it is not known to be on this host")
         job: Job[Stream] = Job(self.reactor, "with no answer", undo=lambda stream: stream.close())
         job.start_now(upgrade_to(name).join(self.info_for(name), details))
         try:

@@ -53,7 +53,8 @@ def start_node(
     address: AddressLike, backlog: int, given: OptionArguments, wrap: Callable[[Channel], object]
 ) -> Task["Peering"]:
     local = parse_address(address)
-    options, backlog = parse_options(local, given), check_count("backlog", backlog)
+    options = parse_options(local, given, listens=True, dials=True)
+    backlog = check_count("backlog", backlog)
     check_count("a node's max_message_size", options.max_message_size, nodes.NOTE_SIZE)
     reactor = get_reactor()
 
@@ -149,6 +150,11 @@ class Peering:
         if node_id is None:
             log.info("%s: rejected, since it is not a node", request.peer_address)
             request.reject(b"this is a node; dial it from a Node")
+            return
+        if node_id == self._referee.node_id and request.forwarded:
+            # The node holds the secret, so it would pass for the one that it meant to reach.
+            log.warning("%s: rejected, since it is our own call reflected", request.peer_address)
+            request.reject(b"this node's own call was reflected back to it")
             return
         peer = self._referee.peer(node_id, dialed=False)
         if len(self._arrivals.items) >= self._listener.backlog and not self._referee.current(peer):

@@ -80,7 +80,7 @@ def start_connect(
     address: AddressLike, private_data: Buffer, source: AddressLike | None, given: OptionArguments
 ) -> Task[Channel]:
     target, origin = parse_destination(address), parse_source(source)
-    options = parse_options(target, given)
+    options = parse_options(target, given, dials=True)
     limit = _load(_RDMA).MAX_CONNECT_DATA if target.scheme == "rdma" else MAX_PRIVATE_DATA
     data = check_private_data(private_data, limit)
     reactor = get_reactor()
@@ -97,7 +97,7 @@ def start_listen(
     address: AddressLike, backlog: int, given: OptionArguments
 ) -> Task[Listener[Channel]]:
     local = parse_address(address)
-    options, backlog = parse_options(local, given), check_count("backlog", backlog)
+    options, backlog = parse_options(local, given, listens=True), check_count("backlog", backlog)
     reactor = get_reactor()
     job: Job[Listener[Channel]] = Job(
         reactor, f"binding {local}", undo=lambda listener: listener.shutdown()

@@ -19,14 +19,13 @@ from ferrule._base.errors import (
     printable,
 )
 from ferrule._base.options import MAX_PRIVATE_DATA, Options
-from ferrule._connect.handshake import Handshake, reason_of, upgrade_to
+from ferrule._connect.handshake import Handshake, encryption, reason_of, upgrade_to
 from ferrule._protocol.handshake import (
     ACCEPT,
     HELLO,
     INVITE,
     JOINED,
     PASS,
-    PROOF,
     REFUSE,
     REJECT,
     TRANSPORT_CODES,
@@ -58,28 +57,14 @@ class _Server(Handshake):
     step = "waiting for its hello"
 
     async def run(self) -> Hello:
-        _, body = await self.hear(HELLO)
-        oldest, newest = versions_in(body)
-        if not oldest <= VERSION <= newest:
-            mismatch = VersionMismatch(
-                f"the server speaks wire version {VERSION} and the client "
-                f"{describe_versions(oldest, newest)}; {VERSION_REMEDY}"
-            )
-            self._refuse(Refusal.VERSION, mismatch)
-        hello, secret = Hello.decode(body), self.options.secret
-        if hello.has_secret != (secret is not None):
-            lacking = "client" if secret else "server"
-            self._refuse(Refusal.SECRET, AuthenticationError(f"the {lacking} has no secret"))
+        hello = await self._hear_hello()
+        if self.options.uses_tls:
+            self.say(HELLO, self.hello_before_tls())
+            self.step = f"waiting for its proof of {self.credential}"
+            await encryption().start_tls(self)
+            await encryption().hear_terms(self)
+            hello = await self._hear_hello()
         self.say(HELLO, self.own_hello())
-        self.codec.agree(secret)
-        if secret is not None:
-            # The client goes first, so that a stranger gets nothing to guess the secret against.
-            self.step = "waiting for its proof of the secret"
-            try:
-                await self.hear(PROOF)
-            except AuthenticationError:
-                self._refuse(Refusal.SECRET, AuthenticationError("the secrets differ"))
-            self.say(PROOF)
         if hello.transports == ("rdma",) and "rdma" in self.options.transports:
             # The client's demand admits software devices on this side too.
             self.options = self.options._replace(transports=hello.transports)
@@ -88,12 +73,28 @@ class _Server(Handshake):
                 return hello
         self._refuse(Refusal.TRANSPORT, TransportUnavailable(self.no_transport()))
 
+    async def _hear_hello(self) -> Hello:
+        _, body = await self.hear(HELLO)
+        oldest, newest = versions_in(body)
+        if not oldest <= VERSION <= newest:
+            mismatch = VersionMismatch(
+                f"the server speaks wire version {VERSION} and the client "
+                f"{describe_versions(oldest, newest)}; {VERSION_REMEDY}"
+            )
+            self._refuse(Refusal.VERSION, mismatch)
+        hello = Hello.decode(body)
+        if difference := self.unequal_protection(hello):
+            self._refuse(Refusal.SECRET, AuthenticationError(difference))
+        return hello
+
     async def _settle_on(self, name: str) -> bool:
         code = TRANSPORT_CODES[name]
         if name not in self.options.transports:
             return self._pass(name, "the listener's address or transports leave it out")
         if name == "tcp":
             return True
+        if name == "shm" and self.shm_obstacle:
+            return self._pass(name, self.shm_obstacle)
         self.step = f"setting up {name}"
         try:
             upgrade = upgrade_to(name)  # importing it takes a descriptor
@@ -126,8 +127,7 @@ class _Server(Handshake):
 
     def _refuse(self, why: Refusal, error: Error) -> NoReturn:
         self.say(REFUSE, encode_note(why, str(error).encode()[:400]))
-        with contextlib.suppress(PeerLost):  # the log should still give the real reason
-            self.flush()
+        self.send_last()
         raise error
 
 
@@ -137,6 +137,7 @@ class _TcpRequest(PendingRequest[C]):
     def __init__(self, listener: "TcpListener[C]", server: _Server, hello: Hello) -> None:
         super().__init__(listener, server.peer_address, hello.private_data)
         self._finish, self._server, self._hello = listener.finish, server, hello
+        self.peer_certificate, self.forwarded = server.peer_certificate, server.forwarded
 
     def wait_for_answer(self) -> None:
         """Until then the client has nothing to say, so anything at all means that it has gone."""
@@ -273,6 +274,8 @@ async def open_tcp_listener(
     finish: Callable[[Opened], C],
     discard: Callable[[C], None],
 ) -> Listener[C]:
+    if options.uses_tls:
+        encryption().require_openssl()
     if "tcp" not in options.transports:
         obstacles = [upgrade_to(name).obstacle(options) for name in options.transports]
         if all(obstacles):

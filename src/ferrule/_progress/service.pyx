@@ -161,6 +161,11 @@ def close_now(int status):
         close_with_status(status, NULL)
 
 
+def close_before_libraries():
+    """Has connections close before the exit handlers of the libraries that are in use by now."""
+    call_with_status(close_with_status)
+
+
 awaits_status = call_with_status(close_with_status)
 Py_AtExit(close_after_python)
 exiting.set_closer(note_exception, close_now)

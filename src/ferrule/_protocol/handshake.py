@@ -1,4 +1,4 @@
-"""The records that two sides exchange over TCP before they have a link, and their proofs.
+"""The records that two sides exchange over TCP before they have a link.
 
 docs/wire-protocol.md gives the layouts. A record may be longer than this version knows; the rest
 is ignored, so that a later version can add to it.
@@ -9,8 +9,9 @@ import functools
 import hashlib
 import hmac
 import struct
+from typing import ClassVar
 
-from ferrule._base.errors import AuthenticationError, ProtocolError, printable
+from ferrule._base.errors import ProtocolError, printable
 from ferrule._base.options import MAX_PRIVATE_DATA
 
 MAGIC = b"\x89ferrule"
@@ -25,22 +26,22 @@ _HEADER = struct.Struct("<BH")
 _HELLO = struct.Struct(f"<BBB{NONCE_SIZE}sQQBH")
 # Last in a hello, since a server of version 1 must parse what comes before to refuse it by name.
 _FEATURES = struct.Struct("<H")
-_SEAL_SIZE = 32
 
 
 class Kind(enum.IntEnum):
     HELLO = 1
-    PROOF = 2
+    CERTIFY = 2
     INVITE = 3
     JOINED = 4
     PASS = 5
     ACCEPT = 6
     REJECT = 7
     REFUSE = 8
+    TERMS = 9
 
 
 # Looking a member up in its class takes several times as long.
-HELLO, PROOF, INVITE, JOINED, PASS, ACCEPT, REJECT, REFUSE = Kind
+HELLO, CERTIFY, INVITE, JOINED, PASS, ACCEPT, REJECT, REFUSE, TERMS = Kind
 
 
 class Refusal(enum.IntEnum):
@@ -65,8 +66,9 @@ class Hello:
         oldest: int = VERSION,
         newest: int = VERSION,
         features: int = FEATURES,
+        has_ssl: bool = False,
     ) -> None:
-        self.has_secret, self.nonce = has_secret, nonce
+        self.has_secret, self.has_ssl, self.nonce = has_secret, has_ssl, nonce
         self.max_message_size, self.max_buffered = max_message_size, max_buffered
         self.transports, self.private_data = transports, private_data
         self.oldest, self.newest = oldest, newest  # versions
@@ -77,7 +79,7 @@ class Hello:
         fixed = _HELLO.pack(
             self.oldest,
             self.newest,
-            self.has_secret,
+            self.has_secret | self.has_ssl << 1,
             self.nonce,
             self.max_message_size,
             self.max_buffered,
@@ -97,8 +99,30 @@ class Hello:
             raise ProtocolError(f"its hello claims {size} bytes of private data")
         transports, data = _known_among(body[_HELLO.size : start]), body[start:end]
         (features,) = _FEATURES.unpack_from(body, end)
-        has_secret = bool(flags & 1)
-        return cls(has_secret, nonce, max_size, window, transports, data, oldest, newest, features)
+        has_secret, has_ssl = bool(flags & 1), bool(flags & 2)
+        return cls(
+            has_secret, nonce, max_size, window, transports, data, oldest, newest, features, has_ssl
+        )
+
+
+class Terms:
+    """What each side says first inside TLS."""
+
+    NOWHERE: ClassVar = bytes(16)
+
+    def __init__(self, allows_clear: bool, place: bytes, peer_address: str) -> None:
+        self.allows_clear, self.place, self.peer_address = allows_clear, place, peer_address
+
+    def encode(self) -> bytes:
+        return encode_note(self.allows_clear, self.place + self.peer_address.encode())
+
+    @classmethod
+    def decode(cls, body: bytes) -> "Terms":
+        flags, data = decode_note(body)
+        size = len(cls.NOWHERE)
+        if len(data) < size:
+            raise ProtocolError(f"its terms have only {len(data)} bytes")
+        return cls(bool(flags & 1), data[:size], printable(data[size:]))
 
 
 def versions_in(hello: bytes) -> tuple[int, int]:
@@ -127,7 +151,7 @@ def _known_among(codes: bytes) -> tuple[str, ...]:
 
 
 def encode_note(code: int, data: bytes = b"") -> bytes:
-    """The body of every record but a hello and a proof: a code, and data of a stated size."""
+    """The body of every record but HELLO and CERTIFY: a code, and data of a stated size."""
     return _HEADER.pack(code, len(data)) + data
 
 
@@ -145,37 +169,24 @@ def transport_named(code: int) -> str:
 
 
 class Codec:
-    """One side's view of the handshake's bytes.
-
-    After `agree`, with a secret, every record but a refusal ends in a seal: an HMAC, under a key
-    that depends on both hellos, of its direction, its number and itself. A PROOF is only that.
-    """
+    """One side's view of the handshake's bytes. What is said inside TLS has one of its own."""
 
     def __init__(self, *, is_server: bool) -> None:
         self.unread = bytearray()
         self._is_server = is_server
-        self._magic_sent = self._magic_seen = self._sealed = False
+        self._magic_sent = self._magic_seen = False
         self._hellos = [b"", b""]
-        self._counts = [0, 0]
-        self._secret = b""
 
-    def agree(self, secret: bytes | None) -> None:
-        self._secret, self._sealed = secret or b"", secret is not None
-
-    @functools.cached_property
-    def _key(self) -> bytes:
-        transcript = b"".join(hashlib.sha256(hello).digest() for hello in self._hellos)
-        # The secret is the message, since HMAC pads its key: b"a" and b"a\0" would be one secret.
-        return hmac.digest(MAGIC + transcript, self._secret, "sha256")
+    def transcript(self) -> bytes:
+        return b"".join(hashlib.sha256(hello).digest() for hello in self._hellos)
 
     def token(self, label: bytes) -> bytes:
-        return hmac.digest(self._key, b"token " + label, "sha256")
+        """Known only to those who have seen the nonces of both hellos."""
+        return hmac.digest(self.transcript(), b"token " + label, "sha256")
 
     def encode(self, kind: Kind, body: bytes = b"") -> bytes:
         if kind is HELLO:
             self._hellos[self._is_server] = body
-        elif self._sealed and kind is not REFUSE:
-            body += self._seal(self._is_server, kind, body)
         magic, self._magic_sent = b"" if self._magic_sent else MAGIC, True
         return magic + _HEADER.pack(kind, len(body)) + body
 
@@ -202,15 +213,6 @@ class Codec:
             return None
         body = bytes(unread[_HEADER.size : end])
         del unread[:end]
-        if self._sealed and kind is not REFUSE:
-            body, seal = body[:-_SEAL_SIZE], body[-_SEAL_SIZE:]
-            if not hmac.compare_digest(seal, self._seal(not self._is_server, kind, body)):
-                raise AuthenticationError("its proof does not match our secret")
-        elif kind is HELLO and not self._hellos[not self._is_server]:
+        if kind is HELLO and not self._hellos[not self._is_server]:
             self._hellos[not self._is_server] = body
         return kind, body
-
-    def _seal(self, from_server: bool, kind: Kind, body: bytes) -> bytes:
-        self._counts[from_server] += 1
-        prefix = struct.pack("<?IB", from_server, self._counts[from_server], kind)
-        return hmac.digest(self._key, b"seal " + prefix + body, "sha256")

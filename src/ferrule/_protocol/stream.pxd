@@ -84,11 +84,14 @@ cdef class Stream:
     cdef bint cheap_peek  # an empty `peek` makes no system call
     cdef bint resets  # a write to a peer that has exited makes its host drop what it has not sent
     cdef bint corked  # it holds back written bytes until the next `peek` or `progress`
+    cdef size_t sealed  # bytes after those it has taken that are encrypted, and so cannot change
     cdef double keepalive  # seconds of silence after which something should be written, or 0
     cdef public object on_change  # called after a change that `fd` does not show
 
     # Takes as many bytes as there is room for. They arrive even if this process then ends.
     cdef size_t write(self, iovec* pieces, int count) noexcept nogil
+    # How much the next `write` can be expected to take whole. With 0, `arm` waits for room.
+    cdef size_t room(self) noexcept nogil
     # Points at the next bytes that have arrived, and returns their count.
     cdef size_t peek(self, char** data) noexcept nogil
     cdef void consume(self, size_t count) noexcept nogil

@@ -48,6 +48,9 @@ cdef class Stream:
     cdef size_t write(self, iovec* pieces, int count) noexcept nogil:
         return 0
 
+    cdef size_t room(self) noexcept nogil:
+        return 0
+
     cdef size_t peek(self, char** data) noexcept nogil:
         return 0
 

@@ -62,6 +62,7 @@ cdef class Writer:
     cdef void release(self, Transfer* transfer) noexcept nogil
     cdef size_t withdraw(self, Transfer* transfer) noexcept nogil
     cdef size_t count_flushed(self, Transfer* transfer) noexcept nogil
+    cdef size_t count_sealed(self, Transfer* transfer) noexcept nogil
     cdef void frame_next(self) noexcept nogil
     cdef bint offer_read(self, Transfer* transfer) noexcept nogil
     cdef void end_frame(self, Transfer* transfer, int verdict) noexcept nogil

@@ -147,6 +147,16 @@ cdef class Writer:
             count -= 1
         return count
 
+    cdef size_t count_sealed(self, Transfer* transfer) noexcept nogil:
+        """Its verdicts that the stream has taken, or has encrypted and is about to take."""
+        cdef uint64_t sealed = self.link.stream.sealed
+        cdef size_t count = transfer.verdict_count
+        if self.chunk_left and sealed > self.ahead:
+            sealed -= min(sealed - self.ahead, self.chunk_left)
+        while count and transfer.verdicts[count - 1].position >= self.link.flushed + sealed:
+            count -= 1
+        return count
+
     cdef void release(self, Transfer* transfer) noexcept nogil:
         """Stops using its memory, and tells the peer nothing."""
         cdef char* rest
@@ -172,7 +182,7 @@ cdef class Writer:
     cdef size_t withdraw(self, Transfer* transfer) noexcept nogil:
         """The peer will throw it away. Returns how many of its verdicts had gone already."""
         cdef TransferState state = transfer.state
-        cdef size_t gone = self.count_flushed(transfer), index
+        cdef size_t gone = self.count_sealed(transfer), index
         cdef uint64_t within
         self.release(transfer)
         if state != COMMITTING:

@@ -4,7 +4,7 @@ Methods that return a task are for any thread. The rest are for the service thre
 """
 
 import abc
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ferrule._base.address import Address
 from ferrule._base.errors import Closed, Error, fresh_copy
@@ -20,6 +20,8 @@ class PendingRequest(abc.ABC, Generic[C]):
 
     max_accept_data: int
     max_reject_data: int
+    peer_certificate: dict[str, Any] | None = None
+    forwarded = False  # the client has said, inside TLS, that it dialed another address than ours
 
     def __init__(self, listener: "Listener[C]", peer_address: Address, private_data: bytes) -> None:
         self.listener = listener

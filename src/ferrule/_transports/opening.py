@@ -1,6 +1,6 @@
 """What opening a stream gives, and the shape of a transport that a TCP handshake can move to."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ferrule._base.address import Address
 from ferrule._base.operation import Operation
@@ -14,6 +14,9 @@ TOKEN_SIZE = 16
 
 class Opened:
     """A stream that both sides have agreed on, and what each learnt of the other."""
+
+    encrypted = False
+    peer_certificate: dict[str, Any] | None = None
 
     def __init__(
         self,

@@ -27,7 +27,7 @@ cdef extern from "<sys/socket.h>" nogil:
     int getsockopt(int fd, int level, int name, void* value, unsigned* size)
     int setsockopt(int fd, int level, int name, const void* value, unsigned size)
     enum:
-        SOL_SOCKET, SO_KEEPALIVE, SO_ATTACH_FILTER, MSG_MORE, MSG_TRUNC
+        SOL_SOCKET, SO_KEEPALIVE, SO_ATTACH_FILTER, SO_MEMINFO, MSG_MORE, MSG_TRUNC
 
 cdef extern from "<linux/tcp.h>" nogil:
     struct tcp_info:
@@ -36,7 +36,11 @@ cdef extern from "<linux/tcp.h>" nogil:
         uint8_t tcpi_backoff
         uint32_t tcpi_segs_in
     enum:
-        TCP_INFO, TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_KEEPCNT, TCP_NODELAY
+        TCP_INFO, TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_KEEPCNT, TCP_NODELAY, TCP_NOTSENT_LOWAT
+
+cdef extern from "<linux/sock_diag.h>" nogil:
+    enum:
+        SK_MEMINFO_SNDBUF, SK_MEMINFO_WMEM_QUEUED
 
 cdef extern from "<linux/filter.h>" nogil:
     struct sock_filter:
@@ -64,6 +68,7 @@ cdef enum:
     LONG_READ = 64 << 10
     MAX_CORKED = 20 << 10
     MAX_JOINED = 2048  # copying so little costs less than the kernel's fetching a list of pieces
+    LEAST_ROOM = 4096  # in a socket that polls as writable
     BURST = 4  # writes that go at once before the kernel is told that more will follow
     RARE_PROBES = 5  # doublings, after which a full window is probed only every 6 s or more
 
@@ -80,6 +85,7 @@ cdef class TcpStream(Stream):
     cdef int burst
     cdef double last_write
     cdef int write_error
+    cdef bint low_water_lifted
     cdef Cause loss  # becomes the fault once the socket has been read dry
 
     cdef double peer_timeout
@@ -135,6 +141,21 @@ cdef class TcpStream(Stream):
             self.write_error = errno
         self.last_write = monotonic()
         return max(sent, 0)
+
+    cdef size_t room(self) noexcept nogil:
+        """Half of what is free, since the kernel charges its bookkeeping to the same buffer."""
+        cdef uint32_t memory[16]
+        cdef unsigned size = sizeof(memory)
+        cdef Py_ssize_t unused
+        if not self.low_water_lifted:  # the host's setting would refuse bytes that there is room for
+            self.low_water_lifted = True
+            set_option(self.fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, 1 << 30)
+        if not is_ready(self.fd, POLLOUT):  # asking also has the kernel grow a full buffer
+            return 0
+        memset(memory, 0, size)
+        getsockopt(self.fd, SOL_SOCKET, SO_MEMINFO, memory, &size)
+        unused = <Py_ssize_t>memory[<int>SK_MEMINFO_SNDBUF] - memory[<int>SK_MEMINFO_WMEM_QUEUED]
+        return max(unused // 2, <Py_ssize_t>LEAST_ROOM)
 
     cdef void progress(self, bint woken) noexcept nogil:
         if self.corked:

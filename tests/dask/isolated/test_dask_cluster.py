@@ -1,10 +1,12 @@
 import os
 import signal
 
+import dask
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, Security
 from distributed.comm import Comm
 
+from tests.certificates import Authority, name_in
 from tests.dask import namespace
 from tests.dask.cluster import PATIENCE, Cluster
 from tests.dask.workloads import WORKLOADS
@@ -75,3 +77,29 @@ def test_local_cluster_needs_only_the_protocol():
         data = client.submit(bytes, 1 << 20, workers=[0])
         assert client.submit(len, data, workers=[1]).result(PATIENCE) == 1 << 20
         assert set(transports_by_peer(client)[1].values()) == {"shm"}
+
+
+def test_roles_keep_their_own_certificates_under_required_encryption(tmp_path):
+    def names_of_peers():
+        comms = [comm for comm in Comm._instances if not comm.closed()]
+        assert all(comm._connection.encrypted for comm in comms)
+        return [comm.extra_info["peercert"] for comm in comms]
+
+    authority, files = Authority(tmp_path), {}
+    for role in "scheduler", "worker", "client":
+        files[f"tls_{role}_cert"], files[f"tls_{role}_key"] = authority.issue(role, "DNS:dask")
+    security = Security(require_encryption=True, tls_ca_file=authority.file, **files)
+    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
+    with (
+        dask.config.set({"distributed.comm.ferrule.transports": ["tcp"]}),
+        LocalCluster(protocol="ferrule", security=security, **options) as local,
+        Client(local) as client,
+    ):
+        data = client.submit(bytes, 1 << 20, workers=[0])
+        assert client.submit(len, data, workers=[1]).result(PATIENCE) == 1 << 20
+        for certificates in client.run(names_of_peers).values():
+            assert set(map(name_in, certificates)) == {"scheduler", "worker"}
+        [comm] = [each.comm for each in local.scheduler.client_comms.values()]
+        assert name_in(comm.extra_info["peercert"]) == "client"
+        with pytest.raises(OSError, match="the client does not use ssl"):
+            Client(local.scheduler_address, set_as_default=False)

@@ -336,11 +336,20 @@ async def test_unserializable_message_leaves_the_comm_usable():
 
 
 @in_loop
-async def test_required_encryption_is_refused():
+async def test_required_encryption_is_refused_without_certificates_or_a_secret():
     with pytest.raises(RuntimeError, match="encryption"):
         listen(HERE, echo, require_encryption=True)
     with pytest.raises(RuntimeError, match="encryption"):
         await connect(f"{HERE}:1", require_encryption=True)
+
+
+@in_loop
+async def test_secret_meets_required_encryption_which_overrides_encrypt_false():
+    with configured(secret="word", encrypt=False):
+        async with comm_pair(require_encryption=True) as (client, _):
+            assert client._connection.encrypted
+        async with comm_pair() as (client, _):
+            assert client._connection.encrypted == (client.extra_info["transport"] == "shm")
 
 
 @in_loop

@@ -298,6 +298,11 @@ cdef class RdmaStream(Stream):
         self.written += size
         return size
 
+    cdef size_t room(self) noexcept nogil:
+        if self.data_room() < BATCH:
+            self.reap()
+        return max(0, min(self.data_room(), <int>BATCH)) * <size_t>self.chunk
+
     cdef size_t peek(self, char** data) noexcept nogil:
         cdef Arrival* arrival = &self.arrivals[self.first_arrival]
         if not self.arrival_count:
