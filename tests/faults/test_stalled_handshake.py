@@ -113,7 +113,8 @@ def test_client_times_out_naming_the_step_wherever_the_server_stalls(front, tran
 
     with ferrule.listen(kit.LOOPBACK, handshake_timeout=PATIENCE, **options) as listener:
         background(accept_and_drop, listener)
-        attempts = [background(attempt, limit) for limit in [*limits, length]]
+        attempts = [background(attempt, limit) for limit in limits]
+        attempts.append(background(attempt, length, PATIENCE))
         outcomes = [each.result(PATIENCE) for each in attempts]
     stalled = [outcome for outcome in outcomes if outcome[0]]
     assert outcomes[: len(stalled)] == stalled

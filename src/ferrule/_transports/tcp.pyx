@@ -147,7 +147,7 @@ cdef class TcpStream(Stream):
         cdef uint32_t memory[16]
         cdef unsigned size = sizeof(memory)
         cdef Py_ssize_t unused
-        if not self.low_water_lifted:  # the host's setting would refuse bytes that there is room for
+        if not self.low_water_lifted:  # the host's setting could refuse what there is room for
             self.low_water_lifted = True
             set_option(self.fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, 1 << 30)
         if not is_ready(self.fd, POLLOUT):  # asking also has the kernel grow a full buffer

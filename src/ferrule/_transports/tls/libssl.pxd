@@ -1,4 +1,4 @@
-# The part of OpenSSL's interface that is used. It is the same from 1.1.1 on, so no header is needed.
+# The part of OpenSSL's interface that is used. It is the same from 1.1.1 on, and needs no header.
 
 from libc.stdint cimport uint64_t
 
