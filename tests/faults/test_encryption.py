@@ -255,13 +255,15 @@ def test_sends_that_returned_outlive_a_killed_sender_and_no_others_arrive(sender
 @pytest.mark.parametrize("size", [3000, 40 * KiB, 300 * KiB])
 def test_timeouts_tell_the_truth_when_the_socket_refuses_sealed_records(sender, peer, size):
     def shrink_the_buffer(my):
-        my.connection.send(payload(0, 8), tag=1)  # after which the stream counts on the old size
+        # More than the peer's window, and less than the room that the stream then counts on.
+        for _ in range(8):
+            my.connection.send(bytes(40 * KiB), tag=1)
         with kit.tcp_socket_of(my.connection) as sock:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16 * KiB)
 
     join(sender, peer)
-    sender.call(shrink_the_buffer)
     peer.stop()
+    sender.call(shrink_the_buffer)
     sent = sender.call(send_until_timeouts, size, 5)
     peer.resume()
     sender.start(lambda my: my.connection.close(timeout=PATIENCE))
@@ -310,8 +312,6 @@ def test_exit_delivers_before_openssl_is_freed_and_a_forked_child_sends_nothing(
 
 def test_without_openssl_only_encryption_fails(peer):
     def run(my):
-        from ferrule._connect import encryption
-
         encryption._libraries = lambda: ["libabsent.so", "libc.so.6"]
         kit.round_trip(*kit.pair(ferrule, "tcp"))
         with ferrule.listen(LOOPBACK) as listener:

@@ -117,7 +117,7 @@ def die_before_saying(my, name):
     Handshake.say = say
 
 
-SERVER_STEPS = [("tcp", "HELLO"), ("tcp", "PROOF"), ("tcp", "ACCEPT")]
+SERVER_STEPS = [("tcp", "HELLO"), ("tcp", "TERMS"), ("tcp", "ACCEPT")]
 SERVER_STEPS += [(kit.TRANSPORTS[-1], "INVITE"), (kit.TRANSPORTS[-1], "ACCEPT")]
 
 
@@ -130,7 +130,7 @@ def test_server_killed_at_any_step_of_opening(front, transport, record, peer):
         front.connect(address, transports=[transport], secret="word", timeout=PATIENCE)
 
 
-CLIENT_STEPS = [("tcp", "HELLO"), ("tcp", "PROOF"), (kit.TRANSPORTS[-1], "JOINED")]
+CLIENT_STEPS = [("tcp", "HELLO"), ("tcp", "TERMS"), (kit.TRANSPORTS[-1], "JOINED")]
 
 
 @pytest.mark.parametrize(("transport", "record"), CLIENT_STEPS)

@@ -25,7 +25,7 @@ def _libraries() -> list[str]:
     """Python's own comes first, since that is the one which the installation keeps up to date."""
     spec = importlib.util.find_spec("_ssl")
     own = [spec.origin] if spec and spec.origin and spec.has_location else []
-    return [*own, "libssl.so.3", "libssl.so.1.1"]
+    return [*own, "libssl.so.4", "libssl.so.3", "libssl.so.1.1"]
 
 
 @functools.cache
