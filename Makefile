@@ -6,7 +6,7 @@ COMPILED := $(shell find src -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 # The name changes when rdma-core's headers are installed, so that the next build takes them in.
 BUILT := $(VENV)/built$(if $(wildcard /usr/include/rdma/rdma_cma.h),,-without-rdma)
 
-.PHONY: build demo test lint clean bench bench-blocks
+.PHONY: build demo test test-gpu lint clean bench bench-blocks
 .PHONY: fuzz sanitize sanitize-threads test-free-threaded soak
 .SILENT: $(BIN)/python $(VENV)/installed $(BUILT)
 
@@ -17,6 +17,13 @@ demo: build
 
 test: build $(VENV)/extra-test
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# For a machine that reaches no package registry: it uses only what $(PYTHON) has.
+test-gpu:
+	$(PYTHON) -c 'import cupy, torch; torch.zeros(1, device="cuda"); cupy.zeros(1)'
+	$(PYTHON) setup.py -q build_ext --inplace
+	FERRULE_TEST_GPU=1 PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest tests/gpu $(ARGS)
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu
 
 lint: build $(VENV)/extra-test $(VENV)/extra-lint
 	$(BIN)/ruff check .
@@ -33,9 +40,10 @@ sanitize: build $(VENV)/extra-test
 	tools/sanitized $(BIN)/python -m pytest --ignore tests/rdma --ignore tests/package \
 		--timeout 600 -m 'not unsanitized' $(ARGS)
 
+# Only what runs in one process: ThreadSanitizer cannot see an order that passes through a peer.
 sanitize-threads: build $(VENV)/extra-test
 	tools/sanitized --threads $(BIN)/python tools/thread_soak.py --seconds 30
-	tools/sanitized --threads $(BIN)/python -m pytest tests/contract --timeout 600 $(ARGS)
+	tools/sanitized --threads $(BIN)/python -m pytest tests/faults/test_tasks_waking_together.py
 
 # Its extensions have their own names, so they lie beside the others.
 test-free-threaded:

@@ -7,14 +7,14 @@ import time
 from collections.abc import Iterator
 
 import ferrule
-from ferrule._cli.arguments import read_secret
+from ferrule._cli.arguments import read_protection
 from ferrule._cli.failures import step
 from ferrule._cli.output import Report, show, size_text, time_text
 from ferrule._cli.service import ECHO, HEALTH_CHECK, WELCOME, Payloads, Server, round_trips
 
 
 def run(given: argparse.Namespace) -> None:
-    server = Server(given.address, given.transports, read_secret(given), given.timeout)
+    server = Server(given.address, given.transports, read_protection(given), given.timeout)
     start = time.perf_counter()
     check = server.dial(HEALTH_CHECK)
     report = _about(check, time.perf_counter() - start)
@@ -30,6 +30,7 @@ def _about(connection: ferrule.Connection, connect_seconds: float) -> Report:
     return {
         "peer": str(connection.peer_address),
         "transport": connection.transport,
+        "encrypted": connection.encrypted,
         "passed_over": stats["passed_over"],
         "slow_path": stats["slow_path"],
         "connect_seconds": connect_seconds,
@@ -51,7 +52,8 @@ def _time_echoes(server: Server, count: int, size: int) -> Report:
 
 def _describe(report: Report) -> Iterator[str]:
     took = time_text(report["connect_seconds"])
-    yield f"connected to {report['peer']} over {report['transport']} in {took}"
+    how = ", encrypted" if report["encrypted"] and report["transport"] != "shm" else ""
+    yield f"connected to {report['peer']} over {report['transport']} in {took}{how}"
     for transport, reason in report["passed_over"].items():
         yield f"  not {transport}: {reason}"
     if report["slow_path"]:

@@ -55,6 +55,7 @@ cdef class Writer:
         return self.link.size != self.link.corked or self.chunk_left
 
     cdef void send(self, Transfer* transfer, uint64_t limit) noexcept nogil
+    cdef void resume(self, Transfer* transfer) noexcept nogil
     cdef bint can_copy(self, Segments* source, uint64_t offset, uint64_t size) noexcept nogil
     cdef void commit(self, Transfer* transfer) noexcept nogil
     cdef void await_flush(self, Transfer* transfer) noexcept nogil
@@ -62,6 +63,7 @@ cdef class Writer:
     cdef void release(self, Transfer* transfer) noexcept nogil
     cdef size_t withdraw(self, Transfer* transfer) noexcept nogil
     cdef size_t count_flushed(self, Transfer* transfer) noexcept nogil
+    cdef size_t count_sealed(self, Transfer* transfer) noexcept nogil
     cdef void frame_next(self) noexcept nogil
     cdef bint offer_read(self, Transfer* transfer) noexcept nogil
     cdef void end_frame(self, Transfer* transfer, int verdict) noexcept nogil
