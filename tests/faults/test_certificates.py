@@ -146,6 +146,80 @@ def test_nodes_take_a_context_for_each_side(front, ours):
         kit.round_trip(to_bob, to_alice)
 
 
+def node_of(authority, name, as_client=None):
+    server = authority.server(name, checks_clients=True)
+    return ferrule.Node(LOOPBACK, ssl=(server, authority.client(as_client or name)))
+
+
+def hello_of(node, context):
+    """What a node tells any peer."""
+    with ferrule.listen(LOOPBACK, ssl=context) as listener:
+        dialing = background(error_of, node.connect, listener.address, timeout=PATIENCE)
+        request = listener.next_request(timeout=PATIENCE)
+        request.reject()
+        assert type(dialing.result(PATIENCE)) is ferrule.Rejected
+    return request.private_data
+
+
+def test_caller_cannot_claim_the_id_of_a_node_with_another_certificate(ours):
+    with node_of(ours, "alice") as alice, node_of(ours, "bob") as bob:
+        claim = {"private_data": hello_of(bob, ours.server("mallory")), "timeout": PATIENCE}
+        with pytest.raises(ferrule.Rejected, match="does not match the certificate"):
+            ferrule.connect(alice.address, ssl=ours.client("mallory"), **claim)
+        to_bob = alice.connect(bob.address)
+        assert name_in(to_bob.peer_certificate) == "bob"
+        kit.round_trip(to_bob, bob.accept(timeout=PATIENCE))
+
+
+def test_server_cannot_claim_the_id_of_a_node_with_another_certificate(ours):
+    context = ours.server("mallory")
+    with (
+        node_of(ours, "alice") as alice,
+        node_of(ours, "bob") as bob,
+        ferrule.listen(LOOPBACK, ssl=context) as mallory,
+    ):
+        hello = hello_of(bob, context)
+        dialing = background(error_of, alice.connect, mallory.address, timeout=PATIENCE)
+        accepting = background(error_of, mallory.next_request(timeout=PATIENCE).accept, hello)
+        error = dialing.result(2 * PATIENCE)
+        accepting.result(PATIENCE)
+        assert type(error) is ferrule.AuthenticationError
+        assert "does not match the certificate" in str(error)
+
+
+@pytest.mark.parametrize("other_name", ["bob", "alice"])
+def test_nodes_with_certificates_that_dial_at_once_share_a_connection(ours, other_name):
+    for _ in range(5):
+        with node_of(ours, "alice") as one, node_of(ours, other_name) as other:
+            dialing = background(other.connect, one.address, timeout=PATIENCE)
+            kit.round_trip(one.connect(other.address, timeout=PATIENCE), dialing.result(PATIENCE))
+            assert type(error_of(one.accept, timeout=0)) is TimeoutError
+            kit.round_trip(one.connect(one.address), one.accept(timeout=PATIENCE))
+
+
+def test_node_with_two_certificates_is_told_so(ours):
+    with node_of(ours, "alice", as_client="carol") as alice, node_of(ours, "bob") as bob:
+        error = error_of(alice.connect, bob.address, timeout=PATIENCE)
+        assert type(error) is ferrule.Rejected
+        assert "use one, unchanged, in both ssl contexts" in str(error)
+
+
+@pytest.mark.parametrize("secret", [False, "as well"])
+@pytest.mark.parametrize("mode", [ssl.CERT_NONE, ssl.CERT_OPTIONAL])
+def test_node_must_demand_certificates(ours, mode, secret):
+    server = ours.server()
+    server.verify_mode = mode
+    with pytest.raises(ValueError, match="CERT_REQUIRED"):
+        ferrule.Node(LOOPBACK, ssl=(server, ours.client("server")), secret=secret)
+
+
+def test_node_must_have_a_certificate(ours):
+    server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    server.verify_mode = ssl.CERT_REQUIRED
+    with pytest.raises(ValueError, match="needs a certificate"):
+        ferrule.Node(LOOPBACK, ssl=(server, ours.client()))
+
+
 def test_options_that_cannot_be_honoured_raise(ours):
     server, client, nowhere = ours.server(), ours.client(), "127.0.0.1:1"
     for call, address, options, words in [

@@ -44,6 +44,14 @@ def check_sides(
 ) -> None:
     if server_hostname is not None and (contexts is None or not dials):
         raise ValueError("server_hostname is only for connecting with ssl")
+    if listens and dials and contexts and contexts.server and contexts.client:
+        import ssl
+
+        if contexts.server.verify_mode != ssl.CERT_REQUIRED:
+            raise ValueError(
+                "a node's server context needs verify_mode = ssl.CERT_REQUIRED, "
+                "since connect may return a connection that the peer dialed"
+            )
     if contexts is None or ((contexts.server or not listens) and (contexts.client or not dials)):
         return
     if listens and dials:

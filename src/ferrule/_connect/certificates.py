@@ -3,6 +3,7 @@
 It gives up the GIL for every record, so the traffic itself goes through `TlsStream`, with that key.
 """
 
+import contextlib
 import os
 import ssl
 from collections.abc import Callable
@@ -27,12 +28,36 @@ async def carry_key(handshake: Handshake) -> bytes:
         handshake.send_last()  # so that the peer gets as far, and can say the same
         raise AuthenticationError(f"the ssl contexts agreed on {tls.version()}; allow TLS 1.3")
     handshake.peer_certificate = tls.getpeercert()
+    handshake.peer_der = tls.getpeercert(binary_form=True)
     if handshake.is_server:
         key = os.urandom(_KEY_SIZE)
         await exchange.run(lambda: tls.write(key))
     elif len(key := await exchange.run(lambda: tls.read(_KEY_SIZE))) != _KEY_SIZE:
         raise ProtocolError(f"it sent a key of {len(key)} bytes")
     return key
+
+
+def shown_by(context: ssl.SSLContext, server_hostname: str | None) -> bytes:
+    """A server's own certificate, as DER. The `ssl` module tells that only to a client."""
+    asking = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    asking.check_hostname, asking.verify_mode = False, ssl.CERT_NONE
+    asking.minimum_version = ssl.TLSVersion.TLSv1_3  # in which the client finishes first
+    up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+    client = asking.wrap_bio(down, up, False, server_hostname or None)
+    server = context.wrap_bio(up, down, True)
+    try:
+        for side in client, server, client, server:  # the server may ask for another key share
+            with contextlib.suppress(ssl.SSLWantReadError):
+                side.do_handshake()
+                break
+        client.do_handshake()
+    except ssl.SSLError as error:
+        raise ValueError(
+            f"a node's server context needs a certificate and TLS 1.3 ({_describe(error)})"
+        ) from None
+    certificate = client.getpeercert(binary_form=True)
+    assert certificate is not None
+    return certificate
 
 
 class _Exchange:

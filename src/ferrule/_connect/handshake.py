@@ -53,6 +53,7 @@ class Handshake:
     shm_obstacle: str | None = None
     server_hostname: str | None = None
     peer_certificate: dict[str, Any] | None = None
+    peer_der: bytes | None = None  # the same certificate, as it was sent
 
     def __init__(
         self,
@@ -185,7 +186,7 @@ class Handshake:
         opened = Opened(stream, *addresses, private_data, *limits, self.passed_over, hello.features)
         if tls is not None:
             opened.encrypted = stream is tls or stream.name == "shm"
-            opened.peer_certificate = self.peer_certificate
+            opened.peer_certificate, opened.peer_der = self.peer_certificate, self.peer_der
         return opened
 
     def drop_stream(self) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ferrule._base.address import Address, AddressLike, parse_address, parse_destination
-from ferrule._base.errors import Closed, ProtocolError, blamed
+from ferrule._base.errors import AuthenticationError, Closed, ProtocolError, blamed
 from ferrule._base.options import OptionArguments, Options, check_count, options_for, parse_options
 from ferrule._connect import opening
 from ferrule._progress.channel import Channel
@@ -23,6 +23,9 @@ from ferrule._runtime.tasks import Job, Task, detached, outcome, when_finished
 
 # A channel does not report its end, so we look: often while a spare depends on it.
 _LOOK_SOON, _LOOK_LATER = 0.02, 1.0
+
+# Short, since `Rejected` quotes only 80 characters.
+_NOT_ITS_ID = "id does not match the certificate; use one, unchanged, in both ssl contexts"
 
 
 class Member(Candidate):
@@ -59,22 +62,40 @@ def start_node(
     reactor = get_reactor()
 
     async def start() -> Peering:
-        return Peering(await opening.open_listener(reactor, local, backlog, options), options, wrap)
+        node_id, salt = _draw_id(options)
+        listener = await opening.open_listener(reactor, local, backlog, options)
+        return Peering(listener, options, wrap, node_id, salt)
 
     return Job(reactor, f"binding {local}", undo=Peering.stop).start(start())
+
+
+def _draw_id(options: Options) -> tuple[bytes, bytes]:
+    """The id, and with `ssl` the salt that ties it to our certificate."""
+    if options.ssl is None:
+        return os.urandom(nodes.ID_SIZE), b""
+    from ferrule._connect.certificates import shown_by
+
+    assert options.ssl.server is not None
+    salt = os.urandom(nodes.SALT_SIZE)
+    return nodes.certified_id(salt, shown_by(options.ssl.server, options.server_hostname)), salt
 
 
 class Peering:
     """Methods that return a task are for any thread. The rest are for the service thread."""
 
     def __init__(
-        self, listener: Listener[Channel], options: Options, wrap: Callable[[Channel], object]
+        self,
+        listener: Listener[Channel],
+        options: Options,
+        wrap: Callable[[Channel], object],
+        node_id: bytes,
+        salt: bytes,
     ) -> None:
         self.reactor, self.address = listener.reactor, listener.address
         self.closed = False
         self._listener, self._options, self._wrap = listener, options, wrap
-        self._referee = Referee(os.urandom(nodes.ID_SIZE), self)
-        self._hello = nodes.pack_hello(self._referee.node_id)
+        self._referee = Referee(node_id, self)
+        self._hello = nodes.pack_hello(node_id, salt)
         self._dials: dict[Address, _Dial] = {}
         self._known: dict[Address, Peer] = {}
         self._undecided: set[Member] = set()
@@ -138,6 +159,10 @@ class Peering:
         job: Job[None] = Job(self.reactor, "")
         when_finished(self.reactor, job.start(coroutine), job.result)  # so that a bug is logged
 
+    def _may_claim(self, hello: bytes, certificate: bytes | None) -> bool:
+        """Any client learns an id, and the referee takes connections with one id for the same."""
+        return self._options.ssl is None or nodes.is_certified(hello, certificate)
+
     # Answering.
 
     async def _serve(self) -> None:
@@ -150,6 +175,10 @@ class Peering:
         if node_id is None:
             log.info("%s: rejected, since it is not a node", request.peer_address)
             request.reject(b"this is a node; dial it from a Node")
+            return
+        if not self._may_claim(request.private_data, request.peer_der):
+            log.warning("%s: rejected, since its %s", request.peer_address, _NOT_ITS_ID)
+            request.reject(f"your {_NOT_ITS_ID}".encode())
             return
         if node_id == self._referee.node_id and request.forwarded:
             # The node holds the secret, so it would pass for the one that it meant to reach.
@@ -202,6 +231,9 @@ class Peering:
             if node_id is None:
                 channel.abort()
                 raise ProtocolError(f"{dial.address} is not a node; use ferrule.connect for it")
+            if not self._may_claim(channel.opened.private_data, channel.opened.peer_der):
+                channel.abort()
+                raise AuthenticationError(f"{dial.address}: its {_NOT_ITS_ID}")
             dial.established = True
             dial.set_step(f"agreeing with {dial.address} on one connection")
             peer = self._known[dial.address] = self._referee.peer(node_id, dialed=True)

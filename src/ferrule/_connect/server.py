@@ -138,6 +138,7 @@ class _TcpRequest(PendingRequest[C]):
         super().__init__(listener, server.peer_address, hello.private_data)
         self._finish, self._server, self._hello = listener.finish, server, hello
         self.peer_certificate, self.forwarded = server.peer_certificate, server.forwarded
+        self.peer_der = server.peer_der
 
     def wait_for_answer(self) -> None:
         """Until then the client has nothing to say, so anything at all means that it has gone."""

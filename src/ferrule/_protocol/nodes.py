@@ -16,7 +16,7 @@ from ferrule._protocol.simultaneous import Verdict, judge
 
 log = logging.getLogger("ferrule")
 
-ID_SIZE = 16
+ID_SIZE = SALT_SIZE = 16
 NOTE_TAG = 0x4E  # among the reserved tags, which start at 2**63
 REMEMBERED_PEERS = 4096
 
@@ -25,12 +25,26 @@ _NOTE = struct.Struct("<BQ")
 NOTE_SIZE = _NOTE.size
 
 
-def pack_hello(node_id: bytes) -> bytes:
-    return _MARKER + node_id
+def pack_hello(node_id: bytes, salt: bytes = b"") -> bytes:
+    return _MARKER + node_id + salt
+
+
+def certified_id(salt: bytes, certificate: bytes) -> bytes:
+    """An id that only the holder of this certificate can claim."""
+    import hashlib  # it loads OpenSSL
+
+    return hashlib.sha256(_MARKER + salt + certificate).digest()[:ID_SIZE]
+
+
+def is_certified(hello: bytes, certificate: bytes | None) -> bool:
+    salt = hello[len(_MARKER) + ID_SIZE :][:SALT_SIZE]
+    if certificate is None or len(salt) != SALT_SIZE:
+        return False
+    return parse_hello(hello) == certified_id(salt, certificate)
 
 
 def parse_hello(private_data: bytes) -> bytes | None:
-    """The id, or None if this is not a node. What follows the id is for later versions."""
+    """The id, or None if this is not a node. What follows the id is not looked at."""
     node_id = private_data[len(_MARKER) :][:ID_SIZE]
     return node_id if private_data.startswith(_MARKER) and len(node_id) == ID_SIZE else None
 

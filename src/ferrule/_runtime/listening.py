@@ -21,6 +21,7 @@ class PendingRequest(abc.ABC, Generic[C]):
     max_accept_data: int
     max_reject_data: int
     peer_certificate: dict[str, Any] | None = None
+    peer_der: bytes | None = None  # the same certificate, as it was sent
     forwarded = False  # the client has said, inside TLS, that it dialed another address than ours
 
     def __init__(self, listener: "Listener[C]", peer_address: Address, private_data: bytes) -> None:

@@ -17,6 +17,7 @@ class Opened:
 
     encrypted = False
     peer_certificate: dict[str, Any] | None = None
+    peer_der: bytes | None = None  # the same certificate, as it was sent
 
     def __init__(
         self,
