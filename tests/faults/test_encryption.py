@@ -271,6 +271,25 @@ def test_timeouts_tell_the_truth_when_the_socket_refuses_sealed_records(sender, 
     sender.result()
 
 
+@pytest.mark.parametrize("size", [100, 40 * KiB])
+@pytest.mark.parametrize("ending", ["timeout", "cancel"])
+def test_send_that_the_socket_refuses_for_good_is_not_done(sender, peer, ending, size):
+    def run(my):
+        # Writes fail as after a reset, but there is no loss to read that could end the send first.
+        with kit.tcp_socket_of(my.connection) as sock:
+            sock.shutdown(socket.SHUT_WR)
+        if ending == "cancel":
+            return [my.connection.isend(bytes(size)).cancel() for _ in range(2)]
+        errors = [error_of(my.connection.send, bytes(size), timeout=0.05) for _ in range(2)]
+        return [type(error) is TimeoutError for error in errors]
+
+    join(sender, peer)
+    peer.stop()
+    assert sender.call(run) == [True, True]
+    peer.resume()
+    assert peer.call(receive_all) == []
+
+
 def test_file_that_is_truncated_under_a_waiting_send_ends_it(peer):
     def run(my):
         client, server = kit.pair(ferrule, "tcp", max_buffered=0, secret=SECRET)

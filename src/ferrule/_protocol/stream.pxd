@@ -84,6 +84,7 @@ cdef class Stream:
     cdef bint cheap_peek  # an empty `peek` makes no system call
     cdef bint resets  # a write to a peer that has exited makes its host drop what it has not sent
     cdef bint corked  # it holds back written bytes until the next `peek` or `progress`
+    cdef bint unwritable  # a write has failed for good, though there may still be input to read
     cdef size_t sealed  # bytes after those it has taken that are encrypted, and so cannot change
     cdef double keepalive  # seconds of silence after which something should be written, or 0
     cdef public object on_change  # called after a change that `fd` does not show

@@ -134,11 +134,10 @@ cdef class TcpStream(Stream):
         sent = send_pieces(self.fd, pieces, count, size, flags)
         if sent > 0:
             self.corked = flags & MSG_MORE != 0
-        elif errno == EFAULT:
-            self.write_error = errno
-            set_cause(&self.fault, FAILED, "a buffer cannot be read; was its file truncated?")
         elif not is_passing(errno):
-            self.write_error = errno
+            self.write_error, self.unwritable = errno, True
+            if self.write_error == EFAULT:
+                set_cause(&self.fault, FAILED, "a buffer cannot be read; was its file truncated?")
         self.last_write = monotonic()
         return max(sent, 0)
 

@@ -281,7 +281,7 @@ cdef class TlsStream(Stream):
         return True
 
     cdef bint flush(self) noexcept nogil:
-        """Returns whether the inner stream has all the output."""
+        """Returns whether the inner stream has all the output, and may be given more."""
         cdef iovec rest
         if self.output_end:
             rest.iov_base = self.output + self.output_start
@@ -289,9 +289,13 @@ cdef class TlsStream(Stream):
             self.output_start += self.inner.write(&rest, 1)
             if self.output_start < self.output_end:
                 self.known_room = 0
+                if self.inner.unwritable or self.inner.fault.kind:
+                    # These records will never go, so their sends must not count as done.
+                    self.sealed = self.output_start = self.output_end = 0
+                    self.unwritable = True
                 return False
             self.output_start = self.output_end = 0
-        return True
+        return not self.unwritable
 
     # Reading
 
