@@ -290,17 +290,20 @@ def test_send_that_the_socket_refuses_for_good_is_not_done(sender, peer, ending,
     assert peer.call(receive_all) == []
 
 
-def test_file_that_is_truncated_under_a_waiting_send_ends_it(peer):
+@pytest.mark.parametrize(("size", "kept"), [(8 * MiB, MiB), (128 * KiB, 0)])
+def test_file_that_is_truncated_under_a_waiting_send_ends_it(peer, size, kept):
     def run(my):
         client, server = kit.pair(ferrule, "tcp", max_buffered=0, secret=SECRET)
         with tempfile.TemporaryFile() as file:
-            file.truncate(8 * MiB)
+            file.truncate(size)
             send = client.isend(mmap.mmap(file.fileno(), 0))
-            file.truncate(MiB)
+            file.truncate(kept)
         error_of(server.recv, timeout=10)
         return error_of(send.wait, timeout=10)
 
-    assert "truncated" in str(peer.call(run))
+    error = peer.call(run)
+    assert isinstance(error, OSError)
+    assert "truncated" in str(error)
 
 
 ENDS_WITH_SENDS_UNDER_WAY = """
