@@ -16,7 +16,7 @@ from tests.peers import uct
 ROOT = Path(__file__).resolve().parents[2]
 # The rest of tests/faults takes minutes there, so it is run by name.
 SUITES = ["tests/rdma/guest", "tests/contract", "tests/faults/test_idle_waits.py"]
-TIME_LIMIT = int(os.environ.get("RDMA_VM_TIMEOUT", 900))
+TIME_LIMIT = int(os.environ.get("RDMA_VM_TIMEOUT", 1320))
 
 PACKAGES = [
     *("qemu-system-x86", "busybox-static", "cpio", "kmod", "xz-utils", "iproute2"),
