@@ -3,6 +3,7 @@
 FERRULE_RDMA=0 leaves RDMA out, and FERRULE_RDMA=1 makes missing headers an error.
 An -O option in CFLAGS replaces ours.
 FERRULE_PREBUILT=1 compiles nothing, for an editable install whose extensions are in place.
+With CYTHON_CACHE_DIR set, builds in different folders share the generated C.
 """
 
 import os
@@ -26,6 +27,9 @@ DIRECTIVES = {
     "freethreading_compatible": True,
 }
 OPTIMIZED = ["-O2", "-g1", "-fno-plt"]
+# Or a function that this libc lacks would be missed only at import.
+ALWAYS = ["-fwrapv", "-Werror=implicit-function-declaration"]
+LIBC = ["dl", "m", "pthread"]  # older glibc keeps these apart
 CFLAGS = shlex.split(os.environ.get("CFLAGS", ""))
 
 
@@ -45,14 +49,15 @@ def wants_rdma() -> bool:
 
 
 def extension(path: Path) -> Extension:
+    optimized = [] if any(flag.startswith("-O") for flag in CFLAGS) else OPTIMIZED
     return Extension(
         ".".join(path.relative_to(SOURCE).with_suffix("").parts),
         [str(path)],
         include_dirs=[str(HEADERS)],
         depends=[str(header) for header in HEADERS.glob("*.h")],
         define_macros=[("_GNU_SOURCE", "1")],
-        libraries=["rdmacm", "ibverbs"] if RDMA in path.parents else [],
-        extra_compile_args=[] if any(flag.startswith("-O") for flag in CFLAGS) else OPTIMIZED,
+        libraries=LIBC + (["rdmacm", "ibverbs"] if RDMA in path.parents else []),
+        extra_compile_args=ALWAYS + optimized,
     )
 
 
@@ -74,6 +79,7 @@ class BuildExtensions(build_ext):
             include_path=[str(SOURCE)],
             compiler_directives=DIRECTIVES,
             nthreads=self.parallel,
+            cache="CYTHON_CACHE_DIR" in os.environ,
             quiet=True,
         )
         by_name = {result.name: result for result in translated}

@@ -31,7 +31,7 @@ from ferrule._base.errors import (
     Withdrawn,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ANY",
     "AccessDenied",

@@ -4,7 +4,7 @@ On the host the transports are tcp, shm and TLS on tcp. In the RDMA guest, which
 `rdma://` with blocking calls, and RDMA after a handshake over TCP with asyncio.
 """
 
-import importlib
+import importlib.util
 import os
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from tests.contract.fronts import open_front, outcome
 from tests.contract.remote import PATIENCE, Remote
 
 GUEST = os.environ.get("RDMA_VM_A")
+# It is too slow for the guest, and a wheel is tested without it.
+WITH_TORCH = not GUEST and importlib.util.find_spec("torch") is not None
 FRONTS = ("blocking", "asyncio", "uvloop")
 
 
@@ -153,7 +155,7 @@ def mirror(connection, remote):
     remote.result()
 
 
-@pytest.fixture(params=["array"] if GUEST else ["array", "tensor"])
+@pytest.fixture(params=["array", "tensor"] if WITH_TORCH else ["array"])
 def make(request):
     """Makes a NumPy array or a PyTorch tensor from a shape, a dtype's name and a seed."""
     return getattr(importlib.import_module("tests.contract.values"), request.param)

@@ -10,7 +10,7 @@ import pytest
 
 import ferrule
 from tests.contract import values
-from tests.contract.conftest import Route, name_of
+from tests.contract.conftest import WITH_TORCH, Route, name_of
 from tests.contract.fronts import outcome, payload
 from tests.contract.values import bits, peak_growth, until
 
@@ -88,7 +88,7 @@ def test_indices_are_taken_as_people_hold_them(route, connection, expose):
         np.frombuffer(np.array(wanted).tobytes(), int),
     ]
     sizes = [4, np.int32(4), np.array(4), [4] * 3, np.broadcast_to(4, 3)]
-    if route.transport != "rdma":
+    if WITH_TORCH:
         import torch
 
         forms += [torch.tensor(wanted), torch.tensor(wanted).int(), list(torch.tensor(wanted))]

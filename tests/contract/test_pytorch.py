@@ -1,13 +1,13 @@
-"""What only PyTorch has: parameters, autograd and modules. It is too slow for the RDMA guest."""
+"""What only PyTorch has: parameters, autograd and modules."""
 
 import importlib
 
 import pytest
 
-from tests.contract.conftest import GUEST
+from tests.contract.conftest import WITH_TORCH
 from tests.contract.values import bits, peak_growth, tensor
 
-__test__ = not GUEST
+__test__ = WITH_TORCH
 
 
 @pytest.fixture

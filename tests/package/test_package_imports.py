@@ -23,6 +23,8 @@ LAYERS = [
     {"_api"},
 ]
 TRANSPORTS = {"rdma", "shm", "tcp"}
+# `import ferrule` is to take under 60 ms, and has no room for any of these.
+SLOW_TO_IMPORT = {"ctypes", "dataclasses", "inspect", "json", "socket", "ssl", "subprocess"}
 
 PROBE = """
 import os, sys
@@ -46,6 +48,7 @@ def test_importing_opens_nothing_and_loads_nothing_heavy(name):
     before, after, loaded, libraries = json.loads(output)
     assert after == before
     assert ("asyncio" in loaded) == (name == "ferrule.aio")
+    assert name == "ferrule.aio" or not SLOW_TO_IMPORT.intersection(loaded)
     packages = {module.partition(".")[0] for module in loaded} - sys.stdlib_module_names
     packages -= {"_missing_stdlib_info"}  # which Python 3.15 has, and does not list
     assert {package for package in packages if "cython" not in package} == {"ferrule"}
