@@ -1,19 +1,34 @@
 PYTHON ?= python3
 PYTHON_T ?= python3.14t
 VENV ?= .venv
+WHEELS ?= $(shell $(PYTHON) -c 'import sys; print(f"3.{sys.version_info[1]}{sys.abiflags}")')
 BIN := $(VENV)/bin
 COMPILED := $(shell find src -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 # The name changes when rdma-core's headers are installed, so that the next build takes them in.
 BUILT := $(VENV)/built$(if $(wildcard /usr/include/rdma/rdma_cma.h),,-without-rdma)
+QUICK := tests/contract tests/docs/test_docs_links.py tests/opening/test_addresses.py \
+	tests/package/test_package_imports.py tests/package/test_package_surface.py \
+	-k 'not contract or (shm-blocking or tcp-asyncio and not tls) and not million'
 
 .PHONY: build demo test test-gpu lint clean bench bench-blocks
+.PHONY: check wheel test-wheel
 .PHONY: fuzz sanitize sanitize-threads test-free-threaded soak
 .SILENT: $(BIN)/python $(VENV)/installed $(BUILT)
 
 build: $(BUILT)
 
-demo: build
-	$(BIN)/python -m ferrule bench
+demo: build $(VENV)/extra-arrays
+	$(BIN)/python -m ferrule bench --sizes 8,1M --duration 0.3
+	$(BIN)/python examples/demo.py
+
+check: lint
+	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile $(QUICK) $(ARGS)
+
+wheel:
+	tools/make-wheels $(WHEELS)
+
+test-wheel: wheel
+	tools/test-wheels $(WHEELS) -- $(ARGS)
 
 test: build $(VENV)/extra-test
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
@@ -72,7 +87,7 @@ $(BIN)/python:
 # The extensions are compiled in place first, so that a change rebuilds only what it touches.
 $(VENV)/installed: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q 'setuptools>=77' 'Cython>=3.1'
-	@echo "Compiling ferrule. The first time, this takes a minute or two."
+	@echo "Compiling ferrule. The first time, this takes a few minutes."
 	$(BIN)/python setup.py -q build_ext --inplace
 	FERRULE_PREBUILT=1 $(BIN)/pip install -q --no-build-isolation -e .
 	touch $@

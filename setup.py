@@ -3,7 +3,6 @@
 FERRULE_RDMA=0 leaves RDMA out, and FERRULE_RDMA=1 makes missing headers an error.
 An -O option in CFLAGS replaces ours.
 FERRULE_PREBUILT=1 compiles nothing, for an editable install whose extensions are in place.
-With CYTHON_CACHE_DIR set, builds in different folders share the generated C.
 """
 
 import os
@@ -79,7 +78,6 @@ class BuildExtensions(build_ext):
             include_path=[str(SOURCE)],
             compiler_directives=DIRECTIVES,
             nthreads=self.parallel,
-            cache="CYTHON_CACHE_DIR" in os.environ,
             quiet=True,
         )
         by_name = {result.name: result for result in translated}
