@@ -23,6 +23,7 @@ MAX_PRIVATE_DATA = 4096
 MAX_PING_REPLY = 128  # fits an accept on every fabric
 CONNECT_TIMEOUT = 30.0
 CLOSE_TIMEOUT = 10.0
+RESOLVE_TIMEOUT = 5.0
 BACKLOG = 1024
 MAX_SPIN = 1.0  # a larger number was meant as microseconds
 SECRET_VARIABLE = "FERRULE_SECRET"
@@ -43,6 +44,7 @@ class OptionArguments(TypedDict, total=False):
     spin: float
     dualstack_ipv6: bool
     ping_reply: Buffer
+    traffic_class: int | None
 
 
 class Options(NamedTuple):
@@ -59,6 +61,8 @@ class Options(NamedTuple):
     ssl: Contexts | None = None
     server_hostname: str | None = None
     encrypt: bool = True
+    traffic_class: int | None = None
+    resolve_timeout: float = RESOLVE_TIMEOUT  # which only `compat.ucx` lets its caller choose
 
     @property
     def uses_tls(self) -> bool:
@@ -151,6 +155,12 @@ def check_seconds(name: str, value: Any, *, zero: bool = False) -> float:
     return float(value)
 
 
+def check_traffic_class(name: str, value: Any) -> int:
+    if hasattr(value, "__index__") and not 0 <= value <= 255:
+        raise ValueError(f"{name} must be from 0 to 255, four times the DSCP, not {value}")
+    return check_count(name, value, 0)
+
+
 def _check_transports(name: str, value: Any) -> tuple[str, ...]:
     if isinstance(value, str | bytes):
         raise TypeError(f"{name} must be a list of names, such as [{value!r}]")
@@ -192,6 +202,7 @@ _NONE_MEANS_DEFAULT = (
     "server_hostname",
     "encrypt",
     "silence_timeout",
+    "traffic_class",
 )
 _CHECKS: dict[str, Any] = {
     "transports": _check_transports,
@@ -207,4 +218,5 @@ _CHECKS: dict[str, Any] = {
     "spin": _check_spin,
     "dualstack_ipv6": _check_flag,
     "ping_reply": lambda name, value: check_private_data(value, MAX_PING_REPLY),
+    "traffic_class": check_traffic_class,
 }

@@ -148,7 +148,7 @@ def test_flush_waits_for_earlier_requests_alone_and_gives_their_outcome(listener
 
 @rxe
 def test_resolving_an_address_or_a_route_has_a_timeout(client, monkeypatch):
-    monkeypatch.setattr(endpoints, "ADDRESS_TIMEOUTS_MS", (20, 50))
+    monkeypatch.setattr(endpoints.Tuning, "address_timeouts", lambda _: [20, 50])
     with pytest.raises(ferrule.PeerLost, match=r"resolving the address.*timed out"):
         client.request("203.0.113.77:9", timeout=PATIENCE)
     monkeypatch.undo()

@@ -13,6 +13,7 @@ from ferrule._transports.opening import Opened
 from ferrule._transports.rdma import linking, starting
 from ferrule._transports.rdma.endpoints import Endpoint
 from ferrule._transports.rdma.listener import RdmaListener
+from ferrule._transports.rdma.tuning import Tuning
 
 C = TypeVar("C")
 
@@ -28,8 +29,8 @@ async def dial(
     async def open_one(endpoint: Endpoint) -> Opened:
         return _opened(endpoint, await linking.connect(endpoint, private_data, options))
 
-    header = linking.header_for(options)
-    return await starting.dial(reactor, address, source, header, open_one, set_step)
+    header, tuning = linking.header_for(options), Tuning.of(options)
+    return await starting.dial(reactor, address, source, header, open_one, set_step, tuning=tuning)
 
 
 async def listen(
@@ -45,7 +46,8 @@ async def listen(
         with starting.closed_on_error(stream):
             return finish(_opened(endpoint, stream))
 
-    passive = await starting.listen(reactor, address, linking.header_for(options), backlog)
+    header, tuning = linking.header_for(options), Tuning.of(options)
+    passive = await starting.listen(reactor, address, header, backlog, tuning=tuning)
     return RdmaListener(passive, backlog, open_one, discard)
 
 

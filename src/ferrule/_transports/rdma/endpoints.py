@@ -6,6 +6,7 @@ here is for the service thread, and the coroutines run in jobs.
 
 import contextlib
 import errno
+import functools
 import os
 import threading
 from collections.abc import Callable
@@ -29,11 +30,9 @@ from ferrule._transports.rdma import cm, sockaddr
 from ferrule._transports.rdma.fabric_address import FabricAddress, fabric_address
 from ferrule._transports.rdma.manager import Manager
 from ferrule._transports.rdma.rdmacm import Call, Cause, Event, Machine, PortSpace, State
+from ferrule._transports.rdma.tuning import ACK_TIMEOUT, DEFAULT_TUNING, Tuning
 from ferrule._transports.rdma.verbs import Device, QueuePair
 
-# The kernel misses an ARP reply that comes very soon, until the timeout. So the first are short.
-ADDRESS_TIMEOUTS_MS = (20, 100, 400, 1500, 3000)
-ROUTE_TIMEOUT_MS = 5000
 _NO_DEVICE = "`rdma link` shows the interfaces that have one, so use an address of theirs"
 
 
@@ -47,8 +46,10 @@ class Holder:
         port_space: PortSpace = PortSpace.TCP,
         scheme: str | None = "rdma",
         request: cm.Id | None = None,
+        *,
+        tuning: Tuning = DEFAULT_TUNING,
     ) -> None:
-        self.reactor, self.header, self.scheme = reactor, header, scheme
+        self.reactor, self.header, self.scheme, self.tuning = reactor, header, scheme, tuning
         self.manager = reactor.service(Manager)
         self.machine = Machine(port_space, State.REQUESTED if request else State.IDLE)
         self.device_name: str | None = None
@@ -112,6 +113,13 @@ class Holder:
             raise fresh_copy(self.error or refusal)
         log.debug("%s: from %s to %s", self.peer_address, before.name, self.machine.state.name)
 
+    def _tune(self) -> None:
+        if self.tuning.traffic_class is not None:
+            self.id.set_traffic_class(self.tuning.traffic_class)
+        if self.machine.port_space is PortSpace.TCP:
+            with contextlib.suppress(OSError):  # an old kernel keeps its own
+                self.id.set_ack_timeout(ACK_TIMEOUT)
+
     def _note_local_side(self) -> None:
         self.device_name = self.id.device_name
         if self.device_name:
@@ -157,6 +165,7 @@ class Passive(Holder):
         self._begin(Call.LISTEN)
         self._version_warning = ThrottledWarning()
         try:
+            self._tune()
             self.id.listen(min(backlog, 65535))
         except OSError as error:
             raise _bind_error(error, self.local_address) from None
@@ -167,7 +176,9 @@ class Passive(Holder):
             super().handle(event, report)
             return
         space = self.machine.port_space
-        request = Endpoint(self.reactor, self.header, space, self.scheme, report.request)
+        request = Endpoint(
+            self.reactor, self.header, space, self.scheme, report.request, tuning=self.tuning
+        )
         try:
             request.take_request(report)
             if self.error:
@@ -195,7 +206,8 @@ class Endpoint(Holder):
     raw_private_data = b""  # with its header; of a reject too
 
     pair: QueuePair | None = None
-    _tries: list[tuple[bytes, int]]
+    _resolve: Callable[[int], None]  # the step that is under way,
+    _timeouts: list[int]  # and the tries that it has left
     _held: tuple[Closable, ...] = ()
     _waiter: Task[None] | None = None
     _joined = False  # the peer may believe in this connection
@@ -226,12 +238,13 @@ class Endpoint(Holder):
         if source:
             self.bind(sockaddr.pack(source))
         self._begin(Call.RESOLVE)
-        self._tries = [(sockaddr.pack(address), timeout) for timeout in ADDRESS_TIMEOUTS_MS]
-        self._attempt(self.id.resolve_address, *self._tries.pop(0))
+        self._attempt(self._tune)
+        resolve_address = functools.partial(self.id.resolve_address, sockaddr.pack(address))
+        self._start_resolving(resolve_address, self.tuning.address_timeouts())
         await self._leave(State.RESOLVING_ADDRESS)
         self._note_device()
         set_step(f"resolving the route to {address}")
-        self._attempt(self.id.resolve_route, ROUTE_TIMEOUT_MS)
+        self._start_resolving(self.id.resolve_route, self.tuning.route_timeouts())
         await self._leave(State.RESOLVING_ROUTE)
         set_step(f"waiting for {address} to accept")
 
@@ -257,6 +270,7 @@ class Endpoint(Holder):
         self._begin(Call.CONFIRM)
 
     def take_request(self, report: cm.Report) -> None:
+        self._tune()
         self._note_device()
         self._note_peer(report)
         self.private_data = self.header.unpack(report.data, self.peer_address)
@@ -303,9 +317,10 @@ class Endpoint(Holder):
                 self.id.disconnect()
 
     def handle(self, event: Event, report: cm.Report) -> None:
-        if (event, report.status) == (Event.ADDR_ERROR, -errno.ETIMEDOUT) and self._tries:
+        unresolved = event in (Event.ADDR_ERROR, Event.ROUTE_ERROR)
+        if unresolved and report.status == -errno.ETIMEDOUT and self._timeouts:
             with contextlib.suppress(OSError):  # which has ended it
-                self._attempt(self.id.resolve_address, *self._tries.pop(0))
+                self._attempt(self._resolve, self._timeouts.pop(0))
             return
         if self.machine.state is State.CONNECTING:
             self.raw_private_data = report.data
@@ -321,6 +336,10 @@ class Endpoint(Holder):
             if isinstance(resource, QueuePair):
                 resource.disown()
 
+    def _start_resolving(self, resolve: Callable[[int], None], timeouts: list[int]) -> None:
+        self._resolve, self._timeouts = resolve, timeouts
+        self._attempt(resolve, timeouts.pop(0))
+
     def _completed(self, parameters: cm.Parameters) -> cm.Parameters:
         if self.pair is not None:
             shared = self.pair.shared is not None or parameters.srq
@@ -333,9 +352,13 @@ class Endpoint(Holder):
         )
 
     def _ready_pair(self, responder_resources: int, initiator_depth: int) -> None:
+        # The kernel gives a server the class of its client, whatever the server's id was told.
+        traffic_class = self.tuning.traffic_class
+        if traffic_class is None or not self._ethernet:
+            traffic_class = -1
         if self.pair is not None:
             self.id.move(self.pair, cm.INIT)  # again, now that the access rights are known
-            self.id.move(self.pair, cm.READY_TO_RECEIVE, responder_resources)
+            self.id.move(self.pair, cm.READY_TO_RECEIVE, responder_resources, traffic_class)
             self.id.move(self.pair, cm.READY_TO_SEND, initiator_depth)
 
     def _dial_in_thread(self, data: bytes, parameters: cm.Parameters) -> None:

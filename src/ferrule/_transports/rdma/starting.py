@@ -18,6 +18,7 @@ from ferrule._runtime.tasks import sleep
 from ferrule._transports.rdma import sockaddr
 from ferrule._transports.rdma.endpoints import Endpoint, Passive
 from ferrule._transports.rdma.rdmacm import Cause, PortSpace
+from ferrule._transports.rdma.tuning import DEFAULT_TUNING, Tuning
 
 T = TypeVar("T")
 
@@ -33,6 +34,7 @@ async def listen(
     *,
     port_space: PortSpace = PortSpace.TCP,
     scheme: str | None = "rdma",
+    tuning: Tuning = DEFAULT_TUNING,
 ) -> Passive:
     """Listens at each address of the name that has a device. An error keeps its errno.
 
@@ -41,7 +43,8 @@ async def listen(
     numerics = sorted(await resolve(address), key=is_loopback)
 
     def listen_at(local: Address) -> Passive:
-        with closed_on_error(Passive(reactor, header, port_space, scheme)) as passive:
+        passive = Passive(reactor, header, port_space, scheme, tuning=tuning)
+        with closed_on_error(passive):
             passive.bind(sockaddr.pack(local))
             passive.listen(backlog)
             return passive
@@ -126,9 +129,10 @@ async def dial(
     *,
     port_space: PortSpace = PortSpace.TCP,
     scheme: str | None = "rdma",
+    tuning: Tuning = DEFAULT_TUNING,
 ) -> T:
     """As `reach`, but like TCP it keeps asking a listener that says its backlog is full."""
-    new_endpoint = functools.partial(Endpoint, reactor, header, port_space, scheme)
+    new_endpoint = functools.partial(Endpoint, reactor, header, port_space, scheme, tuning=tuning)
     clashes, delay = 0, 0.02
     while True:
         try:

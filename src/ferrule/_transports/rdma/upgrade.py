@@ -11,6 +11,7 @@ from ferrule._transports.opening import HandshakeInfo
 from ferrule._transports.rdma import linking, starting, sysfs
 from ferrule._transports.rdma.endpoints import Endpoint, Holder, Passive
 from ferrule._transports.rdma.starting import closed_on_error
+from ferrule._transports.rdma.tuning import Tuning
 
 
 class Invitation:
@@ -50,9 +51,8 @@ class Invitation:
 
 async def invite(handshake: HandshakeInfo) -> Invitation:
     here = Address(handshake.local_address.host, 0)
-    passive = await starting.listen(
-        handshake.reactor, here, linking.header_for(handshake.options), 8
-    )
+    header, tuning = linking.header_for(handshake.options), Tuning.of(handshake.options)
+    passive = await starting.listen(handshake.reactor, here, header, 8, tuning=tuning)
     with closed_on_error(passive):
         _check_device(passive, handshake)
         return Invitation(handshake, passive)
@@ -74,7 +74,8 @@ async def join(handshake: HandshakeInfo, details: bytes) -> Stream:
         )
 
     here, header = Address(handshake.local_address.host, 0), linking.header_for(handshake.options)
-    return await starting.dial(handshake.reactor, there, here, header, open_one)
+    tuning = Tuning.of(handshake.options)
+    return await starting.dial(handshake.reactor, there, here, header, open_one, tuning=tuning)
 
 
 def _check_device(holder: Holder, handshake: HandshakeInfo) -> None:
