@@ -36,9 +36,9 @@ def read(pipe):
 
 
 class Remote:
-    def __init__(self, front_name):
+    def __init__(self, front_name, prefix=()):
         self.process = subprocess.Popen(
-            [sys.executable, "-m", __name__, front_name],
+            [*prefix, sys.executable, "-m", __name__, front_name],
             cwd=Path(__file__).parents[2],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

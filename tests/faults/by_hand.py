@@ -13,7 +13,7 @@ from tests.faults.kit import PATIENCE, MiB
 
 (EAGER, ANNOUNCE, REQUEST, DATA, READ, READ_DONE, END, CREDIT, RELEASE) = range(1, 10)
 (HELD, NONE_HELD, SEEK, MISS, FLUSH, FLUSHED, CLOSE, ABORT, PING) = range(10, 19)
-(GET, PUT, OUTCOME, EXPOSE, REVOKE, REVOKED) = range(19, 25)
+(GET, PUT, OUTCOME, EXPOSE, REVOKE) = range(19, 24)
 VOID, COMMIT = b"\0", b"\1"
 UNPAID, PAID, SOUGHT = range(3)
 REPLY = 1 << 63  # added to a GET's serial in the DATA that answers it

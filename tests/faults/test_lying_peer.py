@@ -20,7 +20,7 @@ OFFERED = BEGUN + frame(raw.READ, 1, 0, 4096, 2048)
 PUTTING = frame(raw.PUT, 1, 0, 0, 0, 2048)
 
 LIES = {
-    "unknown kind": (frame(25), "unknown kind"),
+    "unknown kind": (frame(24), "unknown kind"),
     "kind zero": (frame(0), "unknown kind"),
     "parts where there are none": (frame(raw.FLUSH, parts=1), "unknown kind"),
     "long eager message": (frame(raw.EAGER, length=65538), "has 65538 bytes"),

@@ -90,7 +90,7 @@ def test_transports_never_import_each_other():
 
 def test_the_command_needs_only_the_public_interface_except_to_describe_devices():
     used = {(a[1], b[0]) for a, b in imports() if a[0] == "_cli" and b[0] not in ("", "_cli")}
-    assert used == {("info", "_base"), ("info", "_transports")}
+    assert used == {("info", "_base"), ("info", "_transports"), ("fabric", "_transports")}
 
 
 def test_the_protocol_folder_holds_no_foreign_rules():

@@ -65,12 +65,11 @@ cdef class FakeMemory(RemoteMemory):
     cdef public bint refuses, refuses_for_good, refuses_to_start
     cdef readonly dict grants  # whether each key is writable
     cdef readonly list copies
-    cdef readonly int stale_keys  # that it was asked to use
     cdef readonly uint64_t copied
     cdef uint64_t last_key
 
-    def __init__(self, revocable, min_message, piece, max_in_flight=2):
-        self.revocable, self.min_message = revocable, min_message if revocable else 0
+    def __init__(self, max_reads, min_message, piece, max_in_flight=2):
+        self.max_reads, self.min_message = max_reads, min_message
         self.piece, self.max_in_flight, self.busy = piece, max_in_flight, True
         self.grants, self.copies = {}, []
 
@@ -107,9 +106,13 @@ cdef class FakeMemory(RemoteMemory):
     cdef Copy* poll(self, Gil* unused) noexcept nogil:
         cdef Copy* copy
         with gil:
-            copy = <Copy*><size_t>self.copies[0]
+            if not self.copies:
+                return NULL
+            # Over several adapters they end in any order.
+            index = self.moves % len(self.copies) if self.max_reads > 1 else 0
+            copy = <Copy*><size_t>self.copies[index]
             self.advance(copy)
-            return NULL if copy.state == COPYING else <Copy*><size_t>self.copies.pop(0)
+            return NULL if copy.state == COPYING else <Copy*><size_t>self.copies.pop(index)
 
     cdef advance(self, Copy* copy):
         cdef uint64_t size = min(self.piece, copy.size - copy.done)
@@ -118,7 +121,6 @@ cdef class FakeMemory(RemoteMemory):
             copy.state = NEVER_POSSIBLE if self.refuses_for_good else REFUSED
             return
         if copy.key not in self.peer.grants:
-            self.stale_keys += 1
             copy.state = REFUSED
             return
         if copy.writing:

@@ -10,14 +10,15 @@ Exposure, Flushing = driver.Exposure, driver.Flushing
 Receiving, Sending = driver.Receiving, driver.Sending
 
 KEY = b"k" * 16
-MEMORIES = ["none", "revocable", "irrevocable"]  # as on TCP, shared memory and RDMA
+MEMORIES = ["none", "one read", "many reads"]  # as on TCP, shared memory and RDMA
+READS = {"one read": 1, "many reads": 4}
 
 
 def new_side(
     max_buffered=1 << 20, capacity=1 << 30, memory="none", piece=1 << 30, resets=False, **limits
 ):
     """Returns its `FakeMemory` too, or None."""
-    remote = None if memory == "none" else fakes.FakeMemory(memory == "revocable", 1024, piece)
+    remote = None if memory == "none" else fakes.FakeMemory(READS[memory], 1024, piece)
     return driver.Side(fakes.FakeStream(capacity, resets, remote), max_buffered, **limits), remote
 
 

@@ -68,7 +68,7 @@ def test_withdrawal():
 
 
 def test_read_and_read_done():
-    with Pair(memory="revocable") as pair:
+    with Pair(memory="one read") as pair:
         data = np.ones(70_000, "u1")
         Sending(pair.a, 7, [data])
         says(
@@ -123,16 +123,14 @@ def test_get_put_and_outcome():
         says(pair, pair.b, f"15 000000 10000000 {word(2)} {word(3)} {word(1)}")
 
 
-def test_expose_revoke_and_revoked():
-    with Pair(memory="irrevocable") as pair:
+def test_expose_and_revoke():
+    with Pair(memory="one read") as pair:
         data = np.ones(5, "u1")
         exposure = Exposure(pair.a, KEY, [data], True)
         place = f"{word(data.ctypes.data)} {word(5)}"
         says(pair, pair.a, f"16 000000 30000000 {word(0)} {KEY.hex()} {word(1)} {word(1)} {place}")
         exposure.revoke()
         says(pair, pair.a, f"17 000000 10000000 {word(0)} {KEY.hex()}")
-        assert exposure.status == "pending"
-        says(pair, pair.b, f"18 000000 10000000 {word(0)} {KEY.hex()}")
         assert exposure.status == "succeeded"
 
 

@@ -49,7 +49,7 @@ def test_send_gets_past_a_batch_that_has_filled_the_send_buffer():
         assert receive(pair, 0) == receive(pair, 0) == bytes(40_000)
 
 
-@pytest.mark.parametrize("memory", ["revocable", "irrevocable"])
+@pytest.mark.parametrize("memory", ["one read", "many reads"])
 def test_cancelled_copies_make_room_for_those_that_wait(memory):
     with Pair(memory=memory) as pair:
         Exposure(pair.b, KEY, [b"data"])

@@ -33,8 +33,6 @@ def test_open_connection_delivers_everything_and_comes_to_rest(simulation):
         assert not any(region.revoked for region in side.calls if type(region) is Exposure)
         assert not any(side.leftovers)
         assert side.budget == (0, simulation.limit - pair.peer_of(side).credit)
-    if simulation.memory == "irrevocable":
-        assert not any(memory.stale_keys for memory in pair.memories)
 
 
 def test_close_delivers_every_send_that_succeeded(simulation):

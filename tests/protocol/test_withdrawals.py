@@ -87,7 +87,7 @@ WAYS = {
     "eager": (55, {"capacity": 1}),
     "copied": (55, {"capacity": 1, "max_buffered": 0}),
     "straight from its source": (2500, {"capacity": 61, "max_buffered": 0}),
-    "zero-copy": (5000, {"capacity": 5, "max_buffered": 0, "memory": "revocable", "piece": 200}),
+    "zero-copy": (5000, {"capacity": 5, "max_buffered": 0, "memory": "one read", "piece": 200}),
 }
 
 
@@ -120,7 +120,7 @@ def test_withdrawal_at_each_step_leaves_the_connection_whole(transfer, way):
 
 
 def test_cancelling_a_receive_leaves_the_copy_of_another_message_alone():
-    with Pair(memory="revocable", piece=1) as pair:
+    with Pair(memory="one read", piece=1) as pair:
         moving, waiting = (Receiving(pair.b, tag, "into", bytearray(70_000)) for tag in (0, 1))
         for tag in (0, 1):
             Sending(pair.a, tag, [bytes(70_000)])

@@ -53,12 +53,16 @@ def prepare(scratch):
     if prefix := os.environ.get("FERRULE_LIBFABRIC_PREFIX"):  # of another installation
         command += [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib"]
     subprocess.run(command, check=True)
+    source, library = ROOT / "tests/rdma/verbs_count.c", scratch / "verbs_count.so"
+    subprocess.run(["cc", "-O2", "-Wall", "-shared", "-fPIC", source, "-o", library], check=True)
 
 
 def start(provider, arguments, scratch, **popen_options):
     """The guest starts outside the project, whose files it can then cache."""
     pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-p", "pytest_timeout"]
-    limited = ["setpriv", "--bounding-set", "-ipc_lock"]  # or root could lock any amount of memory
+    # Or root could lock any amount of memory. A program that clears the bit has that right again.
+    rights = "+all,-ipc_lock"
+    limited = ["setpriv", "--securebits", "+noroot", "--inh-caps", rights, "--ambient-caps", rights]
     inside = [*limited, "env", "-C", ROOT, "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", *pytest, *arguments]
     guest = [ROOT / "tools/rdma-vm", "--provider", provider, "--timeout", str(TIME_LIMIT)]
     return subprocess.Popen(

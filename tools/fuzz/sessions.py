@@ -37,7 +37,7 @@ NUMBERS = [
 NUMBERS = [number % 2**64 for number in NUMBERS]
 KEY = bytes(16)
 ARGUMENTS = {raw.ANNOUNCE: 3, raw.REQUEST: 1, raw.READ: 3, raw.READ_DONE: 2, raw.OUTCOME: 2}
-KEYED = {raw.GET: 2, raw.PUT: 2, raw.REVOKE: 0, raw.REVOKED: 0}
+KEYED = {raw.GET: 2, raw.PUT: 2, raw.REVOKE: 0}
 RAW_BYTES, CALL, POKE = 25, 26, 27
 RECEIVE, RECEIVE_INTO, RECEIVE_PARTS, RECEIVE_PLANNED, PROBE, SEND, SEND_PARTS = range(7)
 ACCESS, FLUSH, CLOSE, EXPOSE, PLAN, TAKE, TICK, REVOKE, GIVE_UP = range(7, 16)
@@ -220,7 +220,7 @@ def frame_seeds():
         offered + step(raw.DATA, 1, 5000) + step(raw.END, 1, 1) + step(raw.FLUSH) + step(raw.CLOSE),
         call(SEND, 0, 300_000) + step(raw.REQUEST, 1, 300_000) + step(raw.READ_DONE, 1, 5000),
         call(EXPOSE, 1, 100) + step(raw.PUT, 1, 0, 100) + body + step(raw.GET, 2, 0, 8),
-        call(EXPOSE, 1, 100) + step(raw.PUT, 1, 0, 100) + call(REVOKE) + step(raw.REVOKED) + body,
+        call(EXPOSE, 1, 100) + step(raw.PUT, 1, 0, 100) + call(REVOKE) + body,
         call(ACCESS, 0, 100) + step(raw.DATA, raw.REPLY | 1, 100) + step(raw.OUTCOME, 1),
         exposed + call(ACCESS, 1, 100) + step(raw.REVOKE) + step(raw.OUTCOME, 1),
         call(RECEIVE) + step(raw.HELD) + step(raw.ANNOUNCE, 1, 0, 8, raw.SOUGHT) + step(raw.SEEK),

@@ -12,7 +12,6 @@ from ferrule._api.closing import AsyncClosing
 from ferrule._api.entering import Enterable
 from ferrule._api.shared import (
     ANY,
-    REVOKE_TIMEOUT,
     AnyTag,
     ConnectionBase,
     ListenerBase,
@@ -97,7 +96,7 @@ class Region(RegionBase):
 
     async def close(self) -> None:
         """Revokes the key. Afterwards the peer cannot change the memory, or learn what it holds."""
-        await finish(self._start_close(), REVOKE_TIMEOUT)
+        self._close()
 
     async def __aenter__(self) -> Self:
         return self

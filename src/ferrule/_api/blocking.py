@@ -14,7 +14,6 @@ from ferrule._api import arrays, trees
 from ferrule._api.closing import Closing
 from ferrule._api.shared import (
     ANY,
-    REVOKE_TIMEOUT,
     AnyTag,
     ConnectionBase,
     ListenerBase,
@@ -85,7 +84,7 @@ class Region(RegionBase):
 
     def close(self) -> None:
         """Revokes the key. Afterwards the peer cannot change the memory, or learn what it holds."""
-        finish(self._start_close(), REVOKE_TIMEOUT)
+        self._close()
 
     def __enter__(self) -> Self:
         return self

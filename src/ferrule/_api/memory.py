@@ -1,20 +1,20 @@
-"""Buffers that a program will use again and again. Nothing here waits, so both APIs share it."""
+"""Buffers that a program will use again and again. Both APIs share this."""
 
 from typing import Self
 
-from ferrule._base.buffers import hold_all
 from ferrule._base.options import Buffer
+from ferrule._base.registry import Registration
 
 
 class Memory:
-    """Buffers that stay alive and in place until this is closed or dropped."""
+    """Buffers that stay alive, in place and registered until this is closed or dropped."""
 
     def __init__(self, buffers: Buffer) -> None:
-        self._held: object = hold_all(buffers)
+        self._registration = Registration(buffers)
 
     def close(self) -> None:
         """Lets go of the buffers. Transfers and regions that use them carry on."""
-        self._held = None
+        self._registration.close()
 
     def __enter__(self) -> Self:
         return self
@@ -24,8 +24,8 @@ class Memory:
 
 
 def register(buffers: Buffer) -> Memory:
-    """Checks and holds a contiguous buffer, or a list of them. It gives no peer access.
+    """Registers a contiguous buffer, or a list of them, with the RDMA devices that are in use.
 
-    RDMA does not use it yet: each transfer still registers its own memory with the adapter.
+    Transfers within them then need neither a copy nor a registration. It gives no peer access.
     """
     return Memory(buffers)

@@ -23,8 +23,6 @@ from ferrule._runtime.tasks import Task
 
 T = TypeVar("T")
 C = TypeVar("C")  # the connection that the application gets
-# How long a region waits for an RDMA peer to end its reads, before cutting them off.
-REVOKE_TIMEOUT = 2.0
 
 
 class AnyTag:
@@ -51,6 +49,7 @@ class Stats(TypedDict):
     bytes_buffered: int
     passed_over: dict[str, str]
     slow_path: str | None
+    adapters: list[str]
     sends_pending: int
     receives_pending: int
     queued_by_tag: dict[int, int]
@@ -134,13 +133,9 @@ class RegionBase:
         """What the peer passes to `get` and `put`. It is good on this connection only."""
         return self._exposure.key
 
-    def _start_close(self) -> Operation[None]:
-        if self._connection._channel.inherited:
-            return finished()
-        self._exposure.revoke()
-        if must_not_wait():
-            self._exposure.cancel()
-        return self._exposure
+    def _close(self) -> None:
+        if not self._connection._channel.inherited:
+            self._exposure.revoke()
 
 
 class ConnectionBase:
@@ -197,9 +192,12 @@ class ConnectionBase:
     def stats(self) -> Stats:
         """Counts, what is under way and what holds it up, and how the transport was chosen."""
         channel = self._channel
+        counts, own = channel.counts(), channel.opened.stream.stats()
+        counts["slow_path"] = counts["slow_path"] or own.get("slow_path")
         return {
             "transport": self.transport,
-            **channel.counts(),
+            **counts,
+            "adapters": own.get("adapters", []),
             **activity(channel),
             "passed_over": dict(channel.opened.passed_over),
         }

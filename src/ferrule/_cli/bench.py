@@ -9,12 +9,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+from ferrule._cli import fabric
 from ferrule._cli.arguments import read_protection
 from ferrule._cli.failures import Exit, Failure, step
 from ferrule._cli.local import local_server
 from ferrule._cli.output import Progress, Report, bandwidth_text, show, size_text, table, time_text
 from ferrule._cli.service import (
     ECHO,
+    FABRIC,
     SINK,
     TRANSPORTS,
     TRANSPORTS_VARIABLE,
@@ -86,6 +88,10 @@ def _measure(
             )
         if slow_path := echo.stats()["slow_path"]:
             report["slow_paths"][echo.transport] = slow_path
+    if echo.transport == "rdma":
+        with server.connect(FABRIC) as connection, step("measuring zero-copy over rdma"):
+            largest = max(given.sizes)
+            report["rdma"] = fabric.measure(connection, largest, given.duration, given.timeout)
 
 
 def _median(trips: Iterator[float], duration: float) -> float:
@@ -110,6 +116,9 @@ def _describe(report: Report) -> Iterator[str]:
     ]
     yield from table([("transport", "size", "latency", "bandwidth", "messages/s"), *rows])
     yield ""
+    if "rdma" in report:
+        yield from fabric.describe(report["rdma"])
+        yield ""
     yield f"The peer was {report['peer'] or 'a second process on this host'}."
     yield "Latency is half the median round trip. Every echo matched what was sent."
     for transport, reason in report["slow_paths"].items():

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import ferrule
+from ferrule._cli import fabric
 from ferrule._cli.failures import Exit, Failure, step
 
 TRANSPORTS = ("shm", "rdma", "tcp")
@@ -23,6 +24,7 @@ MAX_SIZE = 64 << 20
 WELCOME = b"ferrule serve 1"
 ECHO = b""  # so that any program can try it
 SINK = b"ferrule sink"
+FABRIC = b"ferrule fabric"
 HEALTH_CHECK = b"\x89ferrule ping"  # which every listener answers itself
 
 _NUMBER = struct.Struct("<Q")
@@ -60,7 +62,7 @@ def _sink(connection: ferrule.Connection) -> None:
             total = 0
 
 
-SERVICES = {ECHO: _echo, SINK: _sink}
+SERVICES = {ECHO: _echo, SINK: _sink, FABRIC: fabric.serve}
 
 
 class Server(NamedTuple):

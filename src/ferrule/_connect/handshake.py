@@ -16,6 +16,7 @@ from ferrule._runtime.reactor import Reactor
 from ferrule._runtime.sockets import address_of
 from ferrule._runtime.tasks import readable
 from ferrule._transports.opening import TOKEN_SIZE, HandshakeInfo, Opened, Upgrade
+from ferrule._transports.rdma import passing
 from ferrule._transports.tcp import TcpStream
 
 if TYPE_CHECKING:
@@ -179,6 +180,8 @@ class Handshake:
         early = bytes(self.codec.unread) if tls is None else tls.take_unread()
         if stream is None:
             stream = TcpStream(self.sock.detach(), self.options.peer_timeout, early)
+            if reason := self.passed_over.get("rdma"):
+                passing.note_passed_over(self.peer_address, reason)
         if tls is not None and self.stays_encrypted and stream.name != "shm":
             tls.attach(stream)
             stream = tls

@@ -15,7 +15,7 @@ from ferrule._progress.staging cimport Stager, stager_for
 from ferrule._protocol cimport frames
 from ferrule._protocol.access cimport Access
 from ferrule._protocol.frames cimport Key, Range, fits
-from ferrule._protocol.link cimport CANCELLED, DENIED, NOT_OPEN, PENDING
+from ferrule._protocol.link cimport CANCELLED, DENIED, NOT_OPEN
 from ferrule._protocol.outbox cimport Send
 from ferrule._protocol.regions cimport Region
 from ferrule._protocol.session cimport OPEN
@@ -258,10 +258,7 @@ cdef class Exposure(ChannelOperation):
     cdef readonly uint64_t size
 
     cdef void stop(self) noexcept nogil:
-        """Stops waiting for the peer to agree."""
         self.channel.session.regions.revoke(&self.region)
-        if self.ticket.status == PENDING:
-            self.channel.session.regions.release(&self.region)
 
     cdef bint holds_buffers(self) noexcept:
         return True
@@ -284,6 +281,7 @@ cdef class Exposure(ChannelOperation):
         if self.stager is not None:
             self.stager.halt()
         self.channel.reap()
+        self.let_go()
         for tensor in written or ():
             tensors.note_written(tensor)
 

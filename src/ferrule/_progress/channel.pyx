@@ -121,7 +121,10 @@ cdef class Channel:
                 &self.needs_ticks,
                 needs_plan or self.session.state != OPEN or self.session.inbox.planning,
             )
-            if needs_plan and (self.link.gil == NULL or not self.link.gil.plans):
+            if self.session.stream.needs_service or (
+                needs_plan and (self.link.gil == NULL or not self.link.gil.plans)
+            ):
+                self.session.stream.needs_service = False
                 watchers.ask_python(&self.for_python, <void*>self, NULL)
         unlock(&self.mutex)
 

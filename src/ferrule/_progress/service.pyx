@@ -78,6 +78,7 @@ cdef class Channels:
         channel.schedule(TAKEOVER_DELAY)
         channel.leave()
         take_gil(&gil)
+        channel.opened.stream.serve()
         if not self.freeing:
             self.free_spares()
         log.info("%s: connected over %s", channel.peer, channel.opened.stream.name)
@@ -108,6 +109,8 @@ cdef class Channels:
                 make_plans(channel)
                 if retired:
                     self.retire(channel)
+                else:
+                    channel.opened.stream.serve()
             except Exception:  # the others would never be asked for again
                 log.exception("%s: internal error", channel.peer)
         self.reactor.call_soon(self.dispatch)

@@ -87,8 +87,6 @@ cdef class Accessor:
                     return
                 if self.start_direct(access, region):
                     continue
-                if self.direct:  # these may be holding the locked memory that it needs
-                    return
             if not self.ask(access):
                 return
 
@@ -118,11 +116,9 @@ cdef class Accessor:
                 break
         copy.local, copy.remote, copy.size = access.local, &access.remote, access.local.size
         copy.key, copy.writing, copy.owner = region.transport_key, access.writing, access
-        if not self.link.memory.revocable:  # it has to register the local memory
-            self.link.expect_work(copy.size)
         if access.remote.size != copy.size or not self.link.memory.submit(copy):
             clear_segments(&access.remote)
-            access.refused = self.direct == 0
+            access.refused = True
             return False
         access.state, access.region = DIRECT, region
         region.users += 1
@@ -248,12 +244,8 @@ cdef class Accessor:
         self.known_ranges += region.memory.count
 
     cdef void on_revoke(self, Key key) noexcept nogil:
-        """It is confirmed once no copy is left in flight, if the owner waits for that."""
         cdef RemoteRegion* region = <RemoteRegion*>table_get(&self.by_key, key.low)
         if region != NULL and region.users:
             region.revoked = True
-            return
-        if region != NULL:
+        elif region != NULL:
             self.forget_region(region)
-        if not self.link.memory.revocable:
-            self.link.frame(frames.REVOKED, 0, &key.low, 2)

@@ -26,7 +26,6 @@ cdef enum:
     OUTCOME = 21  # ends a get or a put
     EXPOSE = 22  # a region may be reached directly
     REVOKE = 23
-    REVOKED = 24
 
 cdef enum:
     # The last byte of an EAGER or an END.

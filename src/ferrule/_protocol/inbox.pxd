@@ -25,8 +25,7 @@ cdef class Inbox:
     cdef size_t planning  # those for which it is doing so
     cdef bint plans_are_late  # so that messages do not wait for them
     cdef List wanted_reads, other_reads
-    cdef Message* reading
-    cdef Message* awaited  # it has been read for a receive, and its END is due
+    cdef int reading, awaited  # counts of messages
     cdef bint sender_holds  # sends that it has no room to announce
     cdef uint64_t seeks
     cdef Status ended  # what a receive gets that finds no message
@@ -48,6 +47,7 @@ cdef class Inbox:
 
     cdef Mailbox* mailbox_for(self, uint64_t tag) noexcept nogil
     cdef void match(self, Mailbox* box) noexcept nogil
+    cdef void bind_ahead(self, Mailbox* box) noexcept nogil
     cdef void bind(self, Message* message, Receive* receive) noexcept nogil
     cdef void unbind(self, Message* message) noexcept nogil
     cdef void choose_destination(self, Message* message) noexcept nogil
@@ -69,8 +69,10 @@ cdef class Inbox:
     cdef void on_read(self, Message* message, uint64_t key, Range* ranges,
                       size_t count) noexcept nogil
     cdef Message* next_to_read(self) noexcept nogil
-    cdef void start_read(self) noexcept nogil
+    cdef void start_reads(self) noexcept nogil
+    cdef void start_read(self, Message* message) noexcept nogil
     cdef void on_copied(self, Copy* copy) noexcept nogil
     cdef void pause_read(self, Message* message) noexcept nogil
     cdef void end_read(self, Message* message, bint never) noexcept nogil
+    cdef void set_awaited(self, Message* message, bint awaited) noexcept nogil
     cdef bint land(self, Message* message, uint64_t size) noexcept nogil

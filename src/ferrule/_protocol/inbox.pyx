@@ -1,7 +1,8 @@
 """The receiver's side of messages: matching them to receives by tag, and losing none.
 
 The first message of a tag is bound to its first receive, and lands in that receive's target. If
-the receive is cancelled, the message takes back what had landed and stays first.
+the receive is cancelled, the message takes back what had landed and stays first. Where several
+zero-copy reads can be under way, the next few messages are bound to the next few receives.
 """
 
 cimport cython
@@ -238,6 +239,7 @@ cdef class Inbox:
                 if message.receive == NULL:
                     self.bind(message, receive)
                 if not message.complete or awaits_plan(message):
+                    self.bind_ahead(box)
                     break
                 self.deliver(message)
         message, receive = <Message*>first(&box.messages), <Receive*>first(&box.receives)
@@ -258,6 +260,20 @@ cdef class Inbox:
             table_remove(&self.mailboxes, box.tag)
             free(box)
 
+    cdef void bind_ahead(self, Mailbox* box) noexcept nogil:
+        """The bound messages stay the first of their tag, and in the order of their receives."""
+        cdef Message* message = <Message*>first(&box.messages)
+        cdef Receive* receive = <Receive*>first(&box.receives)
+        for _ in range(self.link.memory.max_reads):
+            if message == NULL or receive == NULL or receive.mode != INTO or receive.target.strided:
+                return
+            if message.receive == NULL:
+                if message.read == NULL or message.size > receive.target.size:
+                    return
+                self.bind(message, receive)
+            message = <Message*>following(&message.in_mailbox)
+            receive = <Receive*>following(&receive.in_mailbox)
+
     cdef void bind(self, Message* message, Receive* receive) noexcept nogil:
         message.receive, receive.message = receive, message
         if message.read != NULL:
@@ -267,6 +283,9 @@ cdef class Inbox:
     cdef void unbind(self, Message* message) noexcept nogil:
         cdef Receive* receive = message.receive
         cdef Message* earlier
+        cdef Message* later = <Message*>following(&message.in_mailbox)
+        if later != NULL and later.receive != NULL:
+            self.unbind(later)
         while (earlier := <Message*>following(&message.in_mailbox)) != NULL and (
             earlier.number < message.number  # see `requeue`
         ):
@@ -279,8 +298,7 @@ cdef class Inbox:
             self.link.out_of_memory()
         if message.read != NULL:
             append(&self.other_reads, &message.read.node, message)
-        if self.awaited == message:
-            self.awaited = NULL
+        self.set_awaited(message, False)
         if receive.mode != INTO:
             receive.target = NULL
         unlink(&receive.in_unplanned)
@@ -418,8 +436,7 @@ cdef class Inbox:
     cdef void on_end(self, Message* message, bint committed) noexcept nogil:
         cdef Mailbox* box = message.box
         cdef bint probed = message.probed
-        if self.awaited == message:
-            self.awaited = NULL
+        self.set_awaited(message, False)
         if not committed:
             self.discard(message)
             box.withdrawn = probed and first(&box.messages) == NULL
@@ -462,24 +479,30 @@ cdef class Inbox:
         if self.link.take_ranges(ranges, count, &read.remote) and read.remote.size != left:
             self.link.broken("it offered %lu bytes where %lu are left", read.remote.size, left)
         append(&self.wanted_reads if message.receive else &self.other_reads, &read.node, message)
+        if self.link.memory.max_reads > 1 and not self.link.fault.kind:
+            self.match(message.box)
 
     cdef Message* next_to_read(self) noexcept nogil:
         """While a receive is being served, the others may soon have receives of their own."""
         cdef Message* message = <Message*>first(&self.wanted_reads)
-        if self.reading != NULL:
+        if self.reading >= self.link.memory.max_reads:
             return NULL
-        if message == NULL:
-            return <Message*>first(&self.other_reads) if self.awaited == NULL else NULL
-        while message != NULL and self.stalls(message):
+        if message == NULL and not self.awaited:
+            message = <Message*>first(&self.other_reads)
+        while message != NULL and (message.read.copying or self.stalls(message)):
             message = <Message*>following(&message.read.node)
         return message
 
-    cdef void start_read(self) noexcept nogil:
-        cdef Message* message = self.next_to_read()
+    cdef void start_reads(self) noexcept nogil:
+        cdef Message* message
+        for _ in range(self.link.memory.max_reads):
+            if (message := self.next_to_read()) == NULL or self.link.fault.kind:
+                return
+            self.start_read(message)
+
+    cdef void start_read(self, Message* message) noexcept nogil:
         cdef Window window
         cdef Copy* copy
-        if message == NULL or self.link.fault.kind:
-            return
         if not self.window(message, &message.read.own, &window):
             return
         copy = &message.read.copy
@@ -487,24 +510,24 @@ cdef class Inbox:
         copy.remote = &message.read.remote
         copy.remote_offset = message.incoming.landed - message.read.start
         if not window.segments.strided and self.link.memory.submit(copy):
-            self.reading = message
+            message.read.copying, self.reading = True, self.reading + 1
         else:
             self.end_read(message, False)
 
     cdef void on_copied(self, Copy* copy) noexcept nogil:
         cdef Message* message = <Message*>copy.owner
-        self.reading = NULL
+        message.read.copying, self.reading = False, self.reading - 1
         self.advance(message, copy.done)
         if copy.state != COPIED or message.incoming.landed == total_of(message):
             self.end_read(message, copy.state == NEVER_POSSIBLE)
 
     cdef void pause_read(self, Message* message) noexcept nogil:
         """Before its memory moves."""
-        if self.reading != message:
+        if message.read == NULL or not message.read.copying:
             return
         drop_gil(self.link.gil)
         self.link.memory.cancel(&message.read.copy)
-        self.reading = NULL
+        message.read.copying, self.reading = False, self.reading - 1
         self.land(message, message.read.copy.done)
         if message.incoming.landed == total_of(message):
             self.end_read(message, False)
@@ -512,6 +535,9 @@ cdef class Inbox:
     cdef void end_read(self, Message* message, bint never) noexcept nogil:
         cdef uint64_t[2] arguments = [message.incoming.landed, never]
         free_read(message)
-        if message.receive != NULL:
-            self.awaited = message
+        self.set_awaited(message, message.receive != NULL)
         self.link.frame(frames.READ_DONE, message.incoming.serial, arguments, 2)
+
+    cdef void set_awaited(self, Message* message, bint awaited) noexcept nogil:
+        self.awaited += awaited - message.awaited
+        message.awaited = awaited

@@ -42,6 +42,7 @@ cdef struct Read:  # the sender has offered the rest of a message to be read fro
     Segments remote
     Segments own  # for a window on memory of the message's own
     uint64_t start
+    bint copying
     Node node
 
 cdef struct Message:
@@ -52,6 +53,7 @@ cdef struct Message:
     int parts  # -1 if it is not in parts
     char complete, unpaid, counted, probed
     char in_target  # its payload lands in the receive's target, not in `memory`
+    char awaited  # it has been read for a receive, and its END is due
     char stays  # in `memory`, since it has been copied back once
     uint64_t* table
     char* memory

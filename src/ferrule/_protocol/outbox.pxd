@@ -22,6 +22,8 @@ cdef struct TagQueue:  # the sends of one tag that have to wait for something
     uint64_t tag
     List held
     size_t started
+    Send* newest  # of those that have started, until it finishes
+    bint full  # until half of them have finished, so that the next ones start together
     Node node
     bint blocked
 
@@ -71,12 +73,14 @@ cdef class Outbox:
     cdef bint pump(self) noexcept nogil
     cdef bint admit_next(self) noexcept nogil
     cdef bint admit(self, Send* send, bint sought) noexcept nogil
+    cdef void line_up(self, Send* send) noexcept nogil
     cdef void start(self, Send* send) noexcept nogil
     cdef void stop_counting(self, Send* send) noexcept nogil
     cdef void forget(self, Send* send) noexcept nogil
     cdef void count(self, uint64_t tag, uint64_t size, int step) noexcept nogil
     cdef void finish_written(self) noexcept nogil
     cdef TagQueue* queue_for(self, uint64_t tag) noexcept nogil
+    cdef bint may_go(self, TagQueue* tag_queue) noexcept nogil
     cdef void update(self, TagQueue* tag_queue) noexcept nogil
     cdef void block(self, TagQueue* tag_queue) noexcept nogil
     cdef Send* find(self, uint64_t serial) noexcept nogil

@@ -16,7 +16,7 @@ from ferrule._protocol.frames cimport (
     COMMIT, MAX_EAGER, MAX_UNPAID, code_of, cost_of, is_reserved, table_size,
 )
 from ferrule._protocol.link cimport SUCCEEDED
-from ferrule._protocol.writer cimport ANNOUNCED, IDLE, QUEUED
+from ferrule._protocol.writer cimport ANNOUNCED, AWAITING_READ, COMMITTING, IDLE, QUEUED
 
 cdef enum:
     BUFFER_GOAL = 64 << 10  # frames are made until the send buffer holds this much
@@ -154,15 +154,19 @@ cdef class Outbox:
         """Writes a bounded share of what is ready. Returns whether any of it went."""
         cdef uint64_t before = self.writer.written
         cdef bint room = True
+        cdef Transfer* transfer
         self.finish_written()
         while room and self.has_work() and not self.link.fault.kind:
             self.link.corked = 0  # or a full buffer would be neither added to nor written
             while self.link.size < BUFFER_GOAL and self.admit_next():
                 pass
             while self.link.size < BUFFER_GOAL and not self.writer.chunk_left:
-                if first(&self.writer.sending) == NULL:
+                if (transfer := <Transfer*>first(&self.writer.sending)) == NULL:
                     break
                 self.writer.frame_next()
+                if transfer.state == AWAITING_READ and not self.link.fault.kind:
+                    self.update(self.queue_for((<Send*>transfer.owner).tag))
+                    self.admit_next()  # one that may now follow it goes in the same write
             if self.writer.has_output() and not self.link.fault.kind:
                 room = self.writer.write_once() and self.writer.written - before < BYTES_PER_TURN
             self.finish_written()
@@ -197,12 +201,16 @@ cdef class Outbox:
         cdef Send* send
         if tag_queue == NULL and self.unpaid < MAX_UNPAID:
             tag_queue = <TagQueue*>first(&self.blocked_tags)
+        if tag_queue != NULL and not self.may_go(tag_queue):  # another tag has taken its credit
+            self.update(tag_queue)
+            return True
         if tag_queue != NULL:
             send = first_send(&tag_queue.held)
         elif (send := first_send(&self.queue)) == NULL:
             return False
         elif (tag_queue := <TagQueue*>table_get(&self.tag_queues, send.tag)) != NULL:
             append(&tag_queue.held, &send.transfer.node, &send.transfer)
+            self.update(tag_queue)
             return True
         if self.admit(send, False):
             if tag_queue != NULL:
@@ -245,6 +253,7 @@ cdef class Outbox:
             arguments[2] = frames.SOUGHT
         self.link.frame(code_of(frames.ANNOUNCE, send.parts), transfer.serial, arguments, 3)
         if paid:
+            self.line_up(send)
             self.start(send)
         else:
             send.unpaid, send.sought = True, sought
@@ -253,13 +262,22 @@ cdef class Outbox:
             self.release_credit()
         return True
 
+    cdef void line_up(self, Send* send) noexcept nogil:
+        """It starts while earlier ones of its tag are being read, so it commits after them."""
+        cdef TagQueue* tag_queue = <TagQueue*>table_get(&self.tag_queues, send.tag)
+        cdef Send* newest = tag_queue.newest if tag_queue != NULL else NULL
+        if newest != NULL and newest.transfer.state != COMMITTING:
+            send.transfer.ahead, newest.transfer.behind = &newest.transfer, &send.transfer
+
     cdef void start(self, Send* send) noexcept nogil:
         """A later message that overtook it would be lost with it, if this process ended."""
         cdef TagQueue* tag_queue = self.queue_for(send.tag)
         if tag_queue != NULL:
             send.started = True
             self.count(send.tag, size_of(send), 1)
+            tag_queue.newest = NULL if tag_queue.started and not send.transfer.ahead else send
             tag_queue.started += 1
+            tag_queue.full |= tag_queue.started >= <size_t>self.link.memory.max_reads
             self.update(tag_queue)
         self.writer.send(&send.transfer, send.transfer.source.size)
 
@@ -277,6 +295,9 @@ cdef class Outbox:
             table_remove(&self.announced, send.transfer.serial)
         if tag_queue != NULL:
             tag_queue.started -= send.started
+            tag_queue.full &= 2 * tag_queue.started > <size_t>self.link.memory.max_reads
+            if tag_queue.newest == send:
+                tag_queue.newest = NULL
             self.update(tag_queue)
 
     cdef void count(self, uint64_t tag, uint64_t size, int step) noexcept nogil:
@@ -299,9 +320,20 @@ cdef class Outbox:
             init_list(&tag_queue.held)
         return tag_queue
 
+    cdef bint may_go(self, TagQueue* tag_queue) noexcept nogil:
+        """Its first held send may follow those that are lent, if it is likely to be lent too."""
+        cdef Send* send = first_send(&tag_queue.held)
+        if send == NULL or not tag_queue.started:
+            return send != NULL
+        if tag_queue.full or tag_queue.newest == NULL or not tag_queue.newest.transfer.lent:
+            return False
+        if size_of(send) <= MAX_EAGER or size_of(send) < self.link.memory.min_message:
+            return False
+        return cost_of(size_of(send), send.parts) <= self.credit
+
     cdef void update(self, TagQueue* tag_queue) noexcept nogil:
         """Frees it, or makes it ready, if nothing holds it up."""
-        if tag_queue.started or first(&tag_queue.held) == NULL:
+        if not self.may_go(tag_queue):
             unlink(&tag_queue.node)
             tag_queue.blocked = False
             if not tag_queue.started:

@@ -24,7 +24,7 @@ cdef struct Shape:  # of a frame's body: arguments of 8 bytes, then from `least`
     int arguments
     uint64_t item_size, least, most
 
-cdef Shape SHAPES[frames.REVOKED + 1]
+cdef Shape SHAPES[frames.REVOKE + 1]
 SHAPES[frames.EAGER] = Shape(0, 1, 1, MAX_EAGER + 1)
 SHAPES[frames.ANNOUNCE].arguments = 3
 SHAPES[frames.REQUEST].arguments = 1
@@ -36,7 +36,7 @@ SHAPES[frames.ABORT] = Shape(0, 1, 0, frames.MAX_REASON)
 SHAPES[frames.GET] = SHAPES[frames.PUT] = Shape(2, sizeof(Range), 0, frames.MAX_BLOCKS)
 SHAPES[frames.OUTCOME].arguments = 2
 SHAPES[frames.EXPOSE] = Shape(4, sizeof(Range), 1, frames.MAX_RANGES)
-SHAPES[frames.REVOKE].arguments = SHAPES[frames.REVOKED].arguments = 2
+SHAPES[frames.REVOKE].arguments = 2
 
 
 @cython.final
@@ -139,7 +139,7 @@ cdef class Reader:
         cdef int kind = header.code & 0xFF
         cdef Shape shape
         cdef uint64_t rest
-        if kind == 0 or (kind > frames.ANNOUNCE and header.code > frames.REVOKED):
+        if kind == 0 or (kind > frames.ANNOUNCE and header.code > frames.REVOKE):
             return self.link.broken("it sent a frame of the unknown kind %lu", header.code)
         shape = SHAPES[kind]
         rest = <uint64_t>header.length - 8 * shape.arguments
@@ -349,10 +349,8 @@ cdef class Reader:
             self.accessor.on_outcome(word, arguments[0], arguments[1])
         elif kind == frames.EXPOSE:
             self.accessor.on_expose(key, arguments[2], arguments[3] != 0, ranges, count)
-        elif kind == frames.REVOKE:
-            self.accessor.on_revoke(key)
         else:
-            self.regions.on_revoked(key)
+            self.accessor.on_revoke(key)
 
     cdef void end(self) noexcept nogil:
         """Forgets what was under way, which its owners are about to free."""

@@ -66,4 +66,3 @@ cdef class Regions:
     cdef Service* on_put(self, uint64_t serial, Key key, Range* blocks,
                          size_t count) noexcept nogil
     cdef void on_put_ended(self, Service* service, bint committed) noexcept nogil
-    cdef void on_revoked(self, Key key) noexcept nogil

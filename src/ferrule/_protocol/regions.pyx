@@ -36,21 +36,17 @@ cdef class Regions:
             self.link.out_of_memory()
         if not 0 < region.memory.count <= frames.MAX_RANGES:
             return
-        self.link.expect_work(0 if self.link.memory.revocable else region.memory.size)
         if self.link.memory.register(region.memory, region.writable, &region.registration):
             region.announced, arguments[2] = True, region.registration.key
             self.link.frame_with_ranges(frames.EXPOSE, 0, arguments, 4, region.memory, 0)
 
     cdef void revoke(self, Region* region) noexcept nogil:
-        """Where a refused access would break the connection, the peer has to agree first."""
         if not region.open:
             return
-        region.open = False
         self.interrupt(region)
         if region.announced:
             self.link.frame(frames.REVOKE, 0, &region.key.low, 2)
-        if region.registration.handle == NULL or self.link.memory.revocable:
-            self.release(region)
+        self.release(region)
 
     cdef void release(self, Region* region) noexcept nogil:
         if region.registration.handle != NULL:
@@ -66,7 +62,7 @@ cdef class Regions:
         cdef Region* region = <Region*>first(&self.regions)
         self.closing = True
         self.interrupt(NULL)
-        while region != NULL and self.link.memory.revocable:
+        while region != NULL:
             if region.registration.handle != NULL:
                 drop_gil(self.link.gil)
                 self.link.memory.deregister(&region.registration)
@@ -127,7 +123,7 @@ cdef class Regions:
         append(&self.services, &service.node, service)
         if self.closing and not writing:
             service.outcome[0] = frames.CLOSING
-        elif region == NULL or not region.open:
+        elif region == NULL:
             service.outcome[0] = frames.UNKNOWN_KEY
         elif writing and not region.writable:
             service.outcome[0] = frames.READ_ONLY
@@ -223,8 +219,3 @@ cdef class Regions:
         elif service.outcome[0] == GRANTED and service.incoming.landed < service.memory.size:
             self.link.broken("it committed a put that it had not sent")
         self.dismiss(service)
-
-    cdef void on_revoked(self, Key key) noexcept nogil:
-        cdef Region* region = self.find(key)
-        if region != NULL and not region.open:
-            self.release(region)

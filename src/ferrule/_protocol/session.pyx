@@ -93,26 +93,29 @@ cdef class Session:
         """Zero-copy reads, gets and puts. On shared memory, also a share of the peer's."""
         cdef uint64_t before = self.link.memory.moves
         cdef Copy* copy
-        self.inbox.start_read()
+        cdef int ended = 0
+        self.inbox.start_reads()
         if not self.link.memory.busy or not self.link.memory.has_work():
             return False
-        copy = self.link.memory.poll(self.link.gil)
-        if copy == NULL:
-            return self.link.memory.moves != before
-        if copy.for_message:
-            self.inbox.on_copied(copy)
-        else:
-            self.accessor.on_copied(copy)
-        return True
+        while ended < self.link.memory.max_reads:
+            if (copy := self.link.memory.poll(self.link.gil)) == NULL:
+                break
+            if copy.for_message:
+                self.inbox.on_copied(copy)
+            else:
+                self.accessor.on_copied(copy)
+            ended += 1
+        return ended or self.link.memory.moves != before
 
     cdef void write_pending(self) noexcept nogil:
         """Sends what a call has made ready, and acts on a fault."""
-        if self.state == OVER:
-            return
-        if self.state != OPEN or self.outbox.has_chores():
-            self.moves += self.write()
-        if self.link.fault.kind:
-            self.end(self.link.fault.kind, self.link.fault.text)
+        if self.state != OVER:
+            if self.state != OPEN or self.outbox.has_chores():
+                self.moves += self.write()
+            if self.link.fault.kind:
+                self.end(self.link.fault.kind, self.link.fault.text)
+        if self.link.memory.unflushed:
+            self.link.memory.flush(self.link.gil)
 
     cdef bint write(self) noexcept nogil:
         cdef bint moved = self.outbox.pump()
@@ -158,8 +161,7 @@ cdef class Session:
         """Whether the rest of a transfer is known to be on its way."""
         return (
             self.reader.phase != HEAD
-            or self.inbox.reading != NULL
-            or self.inbox.awaited != NULL
+            or self.inbox.awaited
             or first(&self.inbox.wanted_reads) != NULL
             or first(&self.inbox.other_reads) != NULL
             or self.accessor.direct

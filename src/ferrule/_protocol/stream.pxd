@@ -10,6 +10,9 @@ from ferrule._base.lists cimport Node
 from ferrule._base.segments cimport Segments
 from ferrule._base.threads cimport Gil
 
+cdef enum:
+    SLOW_PATH_SIZE = 256
+
 cdef enum CauseKind:
     NO_CAUSE
     LOST  # the peer or the network has gone
@@ -52,16 +55,22 @@ cdef struct Copy:
 
 cdef class RemoteMemory:
     cdef uint64_t min_message  # the smallest that is offered by READ; with 0, none is
-    cdef int max_in_flight
-    cdef bint revocable  # a peer that uses a key after `deregister` is merely refused
+    cdef int max_reads  # messages of one tag that are offered, and are read, at once
+    cdef int max_in_flight  # gets and puts
+    cdef bint unflushed
     cdef bint busy  # it is registered or copying, so that `poll` is worth calling
     cdef uint64_t moves  # grows whenever bytes were copied
 
     # Opens memory to the peer. `memory` must outlive the registration. Returns false if it cannot.
     cdef bint register(self, Segments* memory, bint writable,
                        Registration* registration) noexcept nogil
-    # On return the peer can no longer reach the memory.
+    # The same for a message, from `offset` on. If it declines, it is asked again further on.
+    cdef bint lend(self, Segments* memory, uint64_t offset,
+                   Registration* registration) noexcept nogil
+    # After this and `flush`, a peer that uses the key is refused, and the stream carries on.
     cdef void deregister(self, Registration* registration) noexcept nogil
+    # Carries out together what the other calls have put off. The lock is never released before.
+    cdef void flush(self, Gil* gil) noexcept nogil
     # Starts a copy of at least one byte, or returns false.
     cdef bint submit(self, Copy* copy) noexcept nogil
     # Whether `poll` has something to do. If not, an armed stream wakes when it has.
@@ -69,7 +78,7 @@ cdef class RemoteMemory:
     # Does a bounded share of the work, without the GIL if that is long. Returns a copy that has
     # ended, or NULL.
     cdef Copy* poll(self, Gil* gil) noexcept nogil
-    # On return its local memory is not touched again, even if that means ending the stream.
+    # On return its local memory is not touched again.
     cdef void cancel(self, Copy* copy) noexcept nogil
     cdef void tick(self) noexcept nogil
 
@@ -80,13 +89,14 @@ cdef class Stream:
     cdef readonly int fd  # what a waiter polls
     cdef RemoteMemory memory
     cdef Cause fault  # a loss is reported only once all that arrived has been read
-    cdef char slow_path[256]  # why large transfers are not copied directly, for stats()
+    cdef char slow_path[SLOW_PATH_SIZE]  # why large transfers are not copied directly, for stats()
     cdef bint cheap_peek  # an empty `peek` makes no system call
     cdef bint resets  # a write to a peer that has exited makes its host drop what it has not sent
     cdef bint corked  # it holds back written bytes until the next `peek` or `progress`
     cdef bint unwritable  # a write has failed for good, though there may still be input to read
     cdef size_t sealed  # bytes after those it has taken that are encrypted, and so cannot change
     cdef double keepalive  # seconds of silence after which something should be written, or 0
+    cdef bint needs_service  # the service thread should call `serve`
     cdef public object on_change  # called after a change that `fd` does not show
 
     # Takes as many bytes as there is room for. They arrive even if this process then ends.

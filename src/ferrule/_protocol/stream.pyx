@@ -14,11 +14,21 @@ cdef void set_cause(Cause* cause, CauseKind kind, const char* text) noexcept nog
 cdef class RemoteMemory:
     """That of a transport which has none."""
 
+    def __cinit__(self):
+        self.max_reads = 1
+
     cdef bint register(self, Segments* memory, bint writable,
                        Registration* registration) noexcept nogil:
         return False
 
+    cdef bint lend(self, Segments* memory, uint64_t offset,
+                   Registration* registration) noexcept nogil:
+        return self.register(memory, False, registration)
+
     cdef void deregister(self, Registration* registration) noexcept nogil:
+        pass
+
+    cdef void flush(self, Gil* gil) noexcept nogil:
         pass
 
     cdef bint submit(self, Copy* copy) noexcept nogil:
@@ -85,6 +95,12 @@ cdef class Stream:
 
     cdef void disconnect(self) noexcept nogil:
         """Ends it at once. May be repeated."""
+
+    def serve(self):
+        """Its chores in Python: once a session has it, and then whenever it `needs_service`."""
+
+    def stats(self):
+        return {}
 
     def close(self):
         """Also frees what takes Python to free. A stream that a session has is closed last."""

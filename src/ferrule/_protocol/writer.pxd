@@ -12,6 +12,7 @@ cdef enum TransferState:
     ANNOUNCED  # it has gone as far as the receiver allows
     SENDING
     AWAITING_READ  # the receiver copies it from this process's memory
+    AWAITING_TURN  # all of it has gone, but the transfer ahead of it has yet to commit
     COMMITTING  # all of it is in the send buffer or beyond
 
 cdef struct Verdict:  # the byte that commits a transfer, until the stream has taken it
@@ -27,7 +28,10 @@ cdef struct Transfer:  # a message, the data of a put, or the reply to a get
     uint64_t limit  # how far it may go
     bint is_reply
     bint zero_copy  # is yet to be tried
+    bint lent  # it has been offered to be read
     Registration registration
+    Transfer* ahead  # it commits only after this one
+    Transfer* behind
     Verdict* verdicts  # several for a batch of eager messages
     size_t verdict_count
     Verdict verdict
@@ -58,6 +62,7 @@ cdef class Writer:
     cdef void resume(self, Transfer* transfer) noexcept nogil
     cdef bint can_copy(self, Segments* source, uint64_t offset, uint64_t size) noexcept nogil
     cdef void commit(self, Transfer* transfer) noexcept nogil
+    cdef Transfer* leave_line(self, Transfer* transfer) noexcept nogil
     cdef void await_flush(self, Transfer* transfer) noexcept nogil
     cdef void on_read_done(self, Transfer* transfer, uint64_t offset, bint never) noexcept nogil
     cdef void release(self, Transfer* transfer) noexcept nogil

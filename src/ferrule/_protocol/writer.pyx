@@ -92,13 +92,13 @@ cdef class Writer:
     cdef bint offer_read(self, Transfer* transfer) noexcept nogil:
         cdef Segments* source = transfer.source
         cdef uint64_t left = source.size - transfer.offset, least = self.link.memory.min_message
-        transfer.zero_copy = False
         if not least or left < least or self.reads_refused or source.strided:
             return False
         if source.count > min(<uint64_t>frames.MAX_RANGES, left // frames.MIN_MEAN_RANGE):
             return False
-        if not self.link.memory.register(source, False, &transfer.registration):
+        if not self.link.memory.lend(source, transfer.offset, &transfer.registration):
             return False
+        transfer.zero_copy, transfer.lent = False, True
         self.link.frame_with_ranges(
             frames.READ, transfer.serial, &transfer.registration.key, 1, source, transfer.offset
         )
@@ -132,6 +132,10 @@ cdef class Writer:
 
     cdef void commit(self, Transfer* transfer) noexcept nogil:
         cdef uint64_t[2] outcome = [frames.GRANTED, 0]
+        if transfer.ahead != NULL:
+            transfer.state = AWAITING_TURN
+            unlink(&transfer.node)
+            return
         if transfer.is_reply:
             self.link.frame(frames.OUTCOME, transfer.serial, outcome, 2)
         else:
@@ -139,6 +143,18 @@ cdef class Writer:
         transfer.verdict.position = self.link.flushed + self.link.size - 1
         transfer.verdicts, transfer.verdict_count = &transfer.verdict, 1
         self.await_flush(transfer)
+        if (transfer := self.leave_line(transfer)) != NULL:
+            self.commit(transfer)
+
+    cdef Transfer* leave_line(self, Transfer* transfer) noexcept nogil:
+        """Returns the one behind it, if that was waiting only for this one."""
+        cdef Transfer* behind = transfer.behind
+        if transfer.ahead != NULL:
+            transfer.ahead.behind = behind
+        if behind != NULL:
+            behind.ahead = transfer.ahead
+        transfer.ahead = transfer.behind = NULL
+        return behind if behind and not behind.ahead and behind.state == AWAITING_TURN else NULL
 
     cdef void await_flush(self, Transfer* transfer) noexcept nogil:
         transfer.state = COMMITTING
@@ -175,6 +191,7 @@ cdef class Writer:
         """Stops using its memory, and tells the peer nothing."""
         cdef char* rest
         unlink(&transfer.node)
+        self.leave_line(transfer)
         if transfer.registration.handle != NULL:
             drop_gil(self.link.gil)
             self.link.memory.deregister(&transfer.registration)
@@ -198,10 +215,13 @@ cdef class Writer:
         cdef TransferState state = transfer.state
         cdef size_t gone = self.count_sealed(transfer), index
         cdef uint64_t within
+        cdef Transfer* freed = self.leave_line(transfer)
         self.release(transfer)
         if state != COMMITTING:
             if state > QUEUED:
                 self.end_frame(transfer, VOID)
+            if freed != NULL:
+                self.commit(freed)
             return 0
         for index in range(gone, transfer.verdict_count):
             within = transfer.verdicts[index].position - self.link.flushed

@@ -3,11 +3,13 @@
 import contextlib
 import json
 import os
+import resource
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import ferrule
 from ferrule._runtime.reactor import get_reactor
@@ -62,6 +64,38 @@ def pair(address=f"rdma://{A}:0", **options):
     finally:
         client.abort()
         server.abort()
+
+
+def await_rails(*connections, count=1):
+    eventually(lambda: all(len(each.stats()["adapters"]) >= count for each in connections))
+
+
+@contextlib.contextmanager
+def without_windows():
+    """For connections that are opened meanwhile. None may be open before."""
+    from ferrule._transports.rdma import domains
+
+    eventually(lambda: not call(lambda: get_reactor().service(domains.Domains)._shared))
+    with mock.patch.object(domains, "can_share", lambda domain: False):
+        yield
+
+
+@contextlib.contextmanager
+def locked_memory_limit(size):
+    before = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, before)
+
+
+@contextlib.contextmanager
+def bytes_through(interface):
+    """Yields a function that says how many have left it since."""
+    counter = Path(f"/sys/class/net/{interface}/statistics/tx_bytes")
+    before = int(counter.read_text())
+    yield lambda: int(counter.read_text()) - before
 
 
 def shell(command):

@@ -73,7 +73,7 @@ def test_link_goes_only_to_the_client_that_proved_the_secret():
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(ferrule.listen((A, 0), secret="word"))
         handshake, other = begin(), begin()
-        listening = A, int.from_bytes(decode_note(handshake.hear()[1])[1], "big")
+        listening = A, int.from_bytes(decode_note(handshake.hear()[1])[1][:2], "big")
 
         def visit(token):
             return verbs.connect(listening, private_data=FerruleHeader(9, 9).pack(token[:16]))

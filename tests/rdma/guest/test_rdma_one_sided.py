@@ -12,6 +12,7 @@ from tests.rdma.guest.support import (
     PATIENCE,
     A,
     B,
+    await_rails,
     eventually,
     kernel_resources,
     netem,
@@ -46,6 +47,9 @@ def target(remote):
         connection = listener.accept(timeout=PATIENCE)
     key = connection.recv(timeout=PATIENCE)
     remote.result()
+    eventually(lambda: remote.call(lambda connection: connection.stats()["adapters"]))
+    await_rails(connection)
+    connection.get(key, bytearray(1), timeout=PATIENCE)
     yield connection, key
     connection.abort()
     remote.call(lambda connection: connection.abort())
@@ -82,14 +86,14 @@ def test_registrations_end_with_the_access_the_region_and_the_connection(remote,
     connection, key = target
     before = kernel_resources()["mr"]
     connection.get(key, bytearray(10))
-    connection.iput(key, bytes(SIZE)).cancel()
+    connection.put(key, bytes(SIZE))
     connection.expose(bytes(10)).close()
     assert kernel_resources()["mr"] == before
-    regions = [connection.expose(bytes(10)) for _ in range(3)]
+    regions = [connection.expose(bytearray(10)) for _ in range(3)]
     assert kernel_resources()["mr"] == before + len(regions)
     connection.iget(key, bytearray(SIZE))
     connection.abort()
-    eventually(lambda: kernel_resources()["mr"] == before - 3)  # each side's slots, and `region`
+    eventually(lambda: kernel_resources()["mr"] == 0)
 
 
 @pytest.mark.parametrize("verb", ["iget", "iput"])
@@ -97,6 +101,7 @@ def test_access_that_is_still_queued_is_cancelled_without_waiting_for_those_ahea
     with pair() as (client, owner), owner.expose(bytearray(SIZE), writable=True) as region:
         owner.send(region.key)
         client.recv(timeout=PATIENCE)
+        await_rails(client, owner)
         start = getattr(client, verb)
         with netem("loss 100%", "veth1"):
             ahead, queued = start(region.key, bytearray(SIZE)), start(region.key, bytearray(8))
@@ -113,6 +118,7 @@ def test_get_has_every_byte_or_fails_when_the_network_queue_overflows():
         for (reader, owner), region in zip(ends, regions, strict=True):
             owner.send(region.key)
             reader.recv(timeout=PATIENCE)
+            await_rails(reader, owner)
         gets = []
         with overflowing_network():
             for (reader, _), region in list(zip(ends, regions, strict=True)) * 12:

@@ -1,11 +1,9 @@
 """ferrule's own connections over RDMA: what the contract of every transport does not reach."""
 
 import asyncio
-import contextlib
 import gc
 import json
 import os
-import resource
 import signal
 import struct
 import sys
@@ -19,15 +17,18 @@ import ferrule.aio
 from ferrule._protocol.rdma_headers import FerruleHeader
 from ferrule._transports import rdma
 from ferrule.compat import verbs
+from tests.rdma.guest.by_hand import NOTE, slot
 from tests.rdma.guest.support import (
     PATIENCE,
     PLAIN,
     PROVIDER,
     A,
     B,
+    await_rails,
     connect_to,
     eventually,
     kernel_resources,
+    locked_memory_limit,
     netem,
     output_of,
     pair,
@@ -44,16 +45,6 @@ def transfer(sender, receiver, size):
     sent.wait(timeout=PATIENCE)
 
 
-@contextlib.contextmanager
-def locked_memory_limit(size):
-    before = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    resource.setrlimit(resource.RLIMIT_MEMLOCK, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_MEMLOCK, before)
-
-
 @pytest.mark.parametrize(
     ("address", "options"), [(f"rdma://{A}:0", {}), (f"{A}:0", {"transports": ["rdma"]})]
 )
@@ -66,7 +57,7 @@ def test_sizes_around_every_boundary_arrive_whole(address, options):
         assert (client.transport, server.stats()["slow_path"]) == ("rdma", None)
 
 
-def test_messages_of_any_size_register_no_memory():
+def test_copied_messages_register_no_memory():
     parts = [os.urandom(size) for size in (100_000, 9, 70_000, 0, 500_000, 65_535, 131_072)]
     with pair() as (client, server), locked_memory_limit(8192):
         before = kernel_resources()
@@ -80,6 +71,7 @@ def test_messages_of_any_size_register_no_memory():
 def get_whole(owner, reader, size):
     memory, into = os.urandom(size), bytearray(size)
     region = owner.expose(memory)
+    await_rails(owner, reader)
     owner.send(region.key)
     reader.get(reader.recv(timeout=PATIENCE), into, timeout=PATIENCE)
     assert into == memory
@@ -88,9 +80,9 @@ def get_whole(owner, reader, size):
 @pytest.mark.parametrize("move", [transfer, get_whole])
 def test_large_read_does_not_overrun_a_short_queue_on_its_way(move):
     with pair() as (client, server), netem("delay 100ms limit 250", "veth0"):
-        move(server, client, 2 << 20)
+        move(server, client, 2_000_000)  # too little for a second rail
         [queue] = json.loads(shell("tc -s -j qdisc show dev veth0"))
-    assert queue["bytes"] > 2 << 20
+    assert queue["bytes"] > 2_000_000
     assert queue["drops"] == 0
 
 
@@ -104,13 +96,9 @@ def test_software_device_is_passed_over_unless_it_is_demanded():
         assert client.transport == "rdma"
 
 
-def test_demanded_rdma_fails_on_an_interface_without_a_device():
+def test_rdma_address_on_an_interface_without_a_device_is_refused():
     with pytest.raises(ferrule.TransportUnavailable, match="no RDMA device has the address"):
         ferrule.listen(f"rdma://{PLAIN}:0")
-    with ThreadPoolExecutor() as pool, ferrule.listen(f"{PLAIN}:0") as listener:
-        pool.submit(listener.accept)
-        with pytest.raises(ferrule.TransportUnavailable, match="no RDMA device"):
-            ferrule.connect(listener.address, transports=["rdma"])
 
 
 def test_devices_lists_ports_and_abilities():
@@ -157,10 +145,6 @@ def test_foreign_program_never_reaches_the_application():
             listener.next_request(timeout=0)
 
 
-def slot(payload=b"", credits=0, length=None):
-    return struct.pack("<HH", credits, len(payload) if length is None else length) + payload
-
-
 HELLO = slot(struct.pack("<IIQI", 16, 4096, 0, 0))
 
 
@@ -172,6 +156,7 @@ HELLO = slot(struct.pack("<IIQI", 16, 4096, 0, 0))
         ([HELLO, b"\0"], "header claims"),
         ([HELLO, slot(b"abc", length=4000)], "header claims"),
         ([HELLO, slot(credits=17)], "never owed"),
+        ([HELLO, slot(bytes(201), NOTE)], "too long"),
     ],
 )
 def test_bad_slot_ends_that_connection_alone(slots, complaint):
@@ -187,31 +172,6 @@ def test_bad_slot_ends_that_connection_alone(slots, complaint):
                 victim.result()
         with client, server:
             transfer(client, server, 10)
-
-
-@pytest.mark.parametrize("case", ["allowed", "read-only", "out of bounds", "another connection"])
-def test_device_guards_a_region_against_a_peer_that_checks_nothing(case):
-    def connect_raw():
-        accepting = pool.submit(listener.accept, timeout=PATIENCE)
-        raw = verbs.connect(listener.address, private_data=FerruleHeader(9, 9).pack(b""))
-        stack.callback(raw.abort)
-        raw.send(HELLO)
-        raw.recv(timeout=PATIENCE)
-        stack.callback(accepting.result().abort)
-        return raw, accepting.result()
-
-    memory = bytearray(b"shared|private")
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
-        listener = stack.enter_context(ferrule.listen(f"rdma://{A}:0"))
-        raw, target = connect_raw()
-        target.expose(memoryview(memory)[:6], writable=case != "read-only")
-        key, _, address, _ = struct.unpack("<4Q", raw.recv(timeout=PATIENCE)[-32:])
-        if case == "another connection":
-            raw, _ = connect_raw()
-        with contextlib.nullcontext() if case == "allowed" else pytest.raises(ferrule.Error):
-            raw.write(address, key, b"x" * (7 if case == "out of bounds" else 6))
-            raw.read(address, key, bytearray(1), timeout=PATIENCE)  # on iWARP a write ends early
-    assert memory == (b"xxxxxx|private" if case == "allowed" else b"shared|private")
 
 
 def test_late_hello_is_waited_for_and_a_missing_one_is_not():
@@ -233,16 +193,21 @@ def test_low_locked_memory_limit_gives_the_limit_the_need_and_the_remedy():
     with (
         ferrule.listen(f"rdma://{A}:0") as listener,
         locked_memory_limit(8192),
-        pytest.raises(ferrule.TransportUnavailable, match=r"24576 bytes.*is 8192.*ulimit -l"),
+        pytest.raises(ferrule.TransportUnavailable, match=r"20480 bytes.*is 8192.*ulimit -l"),
     ):
         ferrule.connect(listener.address)
 
 
-def test_region_is_served_through_the_stream_when_it_cannot_be_registered():
+@pytest.mark.parametrize("has_rail", [False, True])
+def test_region_is_served_through_the_stream_when_locked_memory_is_short(has_rail):
+    memory, into = os.urandom(500_000), bytearray(500_000)
     with pair() as (client, server):
-        with locked_memory_limit(8192):
-            get_whole(client, server, 500_000)
-        assert "locked-memory limit" in client.stats()["slow_path"]
+        if has_rail:
+            get_whole(client, server, 10)
+        with locked_memory_limit(8192), client.expose(memory) as region:
+            eventually(lambda: "locked-memory limit" in (client.stats()["slow_path"] or ""))
+            server.get(region.key, into, timeout=PATIENCE)
+        assert into == memory
 
 
 def test_two_hundred_ends_and_a_large_message_fit_in_the_usual_limit():

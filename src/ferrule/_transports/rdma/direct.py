@@ -12,6 +12,7 @@ from ferrule._runtime.reactor import Reactor
 from ferrule._transports.opening import Opened
 from ferrule._transports.rdma import linking, starting
 from ferrule._transports.rdma.endpoints import Endpoint
+from ferrule._transports.rdma.invitations import header_for
 from ferrule._transports.rdma.listener import RdmaListener
 from ferrule._transports.rdma.tuning import Tuning
 
@@ -29,7 +30,7 @@ async def dial(
     async def open_one(endpoint: Endpoint) -> Opened:
         return _opened(endpoint, await linking.connect(endpoint, private_data, options))
 
-    header, tuning = linking.header_for(options), Tuning.of(options)
+    header, tuning = header_for(options), Tuning.of(options)
     return await starting.dial(reactor, address, source, header, open_one, set_step, tuning=tuning)
 
 
@@ -46,7 +47,7 @@ async def listen(
         with starting.closed_on_error(stream):
             return finish(_opened(endpoint, stream))
 
-    header, tuning = linking.header_for(options), Tuning.of(options)
+    header, tuning = header_for(options), Tuning.of(options)
     passive = await starting.listen(reactor, address, header, backlog, tuning=tuning)
     return RdmaListener(passive, backlog, open_one, discard)
 

@@ -11,6 +11,9 @@ cdef extern from "<infiniband/verbs.h>" nogil:
         IBV_ACCESS_LOCAL_WRITE
         IBV_ACCESS_REMOTE_WRITE
         IBV_ACCESS_REMOTE_READ
+        IBV_ACCESS_MW_BIND
+        IBV_ACCESS_RELAXED_ORDERING
+        IBV_MW_TYPE_2
         IBV_QP_STATE
         IBV_QPS_INIT
         IBV_QPS_RTR
@@ -21,6 +24,8 @@ cdef extern from "<infiniband/verbs.h>" nogil:
         IBV_WR_SEND
         IBV_WR_RDMA_READ
         IBV_WR_RDMA_WRITE
+        IBV_WR_BIND_MW
+        IBV_WR_LOCAL_INV
         IBV_SEND_SIGNALED
         IBV_SEND_INLINE
         IBV_WC_SUCCESS
@@ -35,6 +40,7 @@ cdef extern from "<infiniband/verbs.h>" nogil:
         ibv_device* device
         int cmd_fd
         int async_fd
+        int num_comp_vectors
     struct ibv_device_attr:
         unsigned int device_cap_flags
         int max_qp
@@ -50,6 +56,13 @@ cdef extern from "<infiniband/verbs.h>" nogil:
     struct ibv_mr:
         uint32_t lkey
         uint32_t rkey
+    struct ibv_mw:
+        uint32_t rkey
+    struct ibv_mw_bind_info:
+        ibv_mr* mr
+        uint64_t addr
+        uint64_t length
+        unsigned int mw_access_flags
     struct ibv_comp_channel:
         int fd
     struct ibv_cq:
@@ -96,6 +109,10 @@ cdef extern from "<infiniband/verbs.h>" nogil:
         uint32_t rkey
     union work_details:
         remote_memory rdma
+    struct binding:
+        ibv_mw* mw
+        uint32_t rkey
+        ibv_mw_bind_info bind_info
     struct ibv_send_wr:
         uint64_t wr_id
         ibv_send_wr* next
@@ -103,7 +120,9 @@ cdef extern from "<infiniband/verbs.h>" nogil:
         int num_sge
         int opcode
         unsigned int send_flags
+        uint32_t invalidate_rkey
         work_details wr
+        binding bind_mw
     struct ibv_recv_wr:
         uint64_t wr_id
         ibv_recv_wr* next
@@ -126,6 +145,9 @@ cdef extern from "<infiniband/verbs.h>" nogil:
     int ibv_dealloc_pd(ibv_pd* pd)
     ibv_mr* ibv_reg_mr(ibv_pd* pd, void* address, size_t length, int access)
     int ibv_dereg_mr(ibv_mr* mr)
+    ibv_mw* ibv_alloc_mw(ibv_pd* pd, int type)
+    int ibv_dealloc_mw(ibv_mw* mw)
+    uint32_t ibv_inc_rkey(uint32_t key)
     ibv_comp_channel* ibv_create_comp_channel(ibv_context* context)
     int ibv_destroy_comp_channel(ibv_comp_channel* channel)
     ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* user,

@@ -1,5 +1,4 @@
 from libc.stdint cimport uint32_t, uint64_t
-from libc.string cimport memset
 from posix.uio cimport iovec
 
 from ferrule._protocol.stream cimport Cause, Stream
@@ -8,22 +7,19 @@ from ferrule._transports.rdma.verbs cimport Memory, QueuePair
 
 cdef enum:
     MAX_SLOTS = 64
-    MAX_SENDS = 48
+    MAX_SENDS = 60  # with a probe this stays under 64, since drivers lock queues in powers of two
 
-# The low byte of a work request's id. The rest is a slot, a size, or what a send retires.
+# The low byte of a work request's id. The rest is a slot, a number, or what a send retires.
 cdef enum:
     RECEIVED
     SENT
     PROBED
-    ACCESSED
+    WORKED  # for a WorkQueue
 
 cdef struct Arrival:
     int slot
     int start
     int end
-
-
-ctypedef void (*AccessHandler)(void* memory, uint64_t detail) noexcept nogil
 
 
 cdef class RdmaStream(Stream):
@@ -33,20 +29,24 @@ cdef class RdmaStream(Stream):
     cdef Cause ending  # becomes the fault when all that arrived has been handed out
     cdef Cause reported  # by the connection manager, whose thread does not have the lock
     cdef uint64_t has_report
-    cdef AccessHandler on_accessed  # called with `memory`
-    cdef bint halted, armed, client, software
+    cdef uint64_t has_notes  # to send
+    cdef uint64_t last_success, last_completion  # numbers of WORKED requests
+    cdef bint halted, armed, client
     cdef readonly bint ready
     cdef char* base
     cdef int slots, slot_size, send_slots
 
     cdef Arrival arrivals[MAX_SLOTS]
     cdef int first_arrival, arrival_count
+    cdef int spent[MAX_SLOTS]  # slots that are yet to be posted again
+    cdef int spent_count
     cdef int owed  # slots posted that the peer has not been told of
 
     cdef int credits, peer_slots, chunk
     cdef int sends, send_slots_used, next_send_slot
     cdef int unsignalled_sends, unsignalled_slots
 
+    cdef Memory probed  # by the peer
     cdef uint64_t probe_address
     cdef uint32_t probe_key
     cdef bint probing, heard
@@ -58,24 +58,24 @@ cdef class RdmaStream(Stream):
     cdef void reap(self) noexcept nogil
     cdef void complete(self, libs.ibv_wc* done) noexcept nogil
     cdef void receive(self, int slot, int size) noexcept nogil
-    cdef void post_slot(self, int slot) noexcept nogil
+    cdef void take_note(self, char* data, int length) noexcept nogil
+    cdef void send_notes(self) noexcept nogil
+    cdef inline void free_slot(self, int slot) noexcept nogil
+    cdef void post_slots(self) noexcept nogil
     cdef void send_hello(self) noexcept nogil
     cdef void take_hello(self, char* data, int length) noexcept nogil
-    cdef inline int data_room(self) noexcept nogil
+    cdef int data_room(self) noexcept nogil
     cdef void return_credits(self) noexcept nogil
-    cdef Py_ssize_t send(self, iovec* pieces, Py_ssize_t size, int most) noexcept nogil
+    cdef Py_ssize_t send(self, iovec* pieces, Py_ssize_t size, int most,
+                         bint is_note) noexcept nogil
     cdef inline char* take_send_slot(self) noexcept nogil
     cdef inline void prepare_send(self, libs.ibv_send_wr* work, libs.ibv_sge* part) noexcept nogil
     cdef void post(self, libs.ibv_send_wr* work) noexcept nogil
-    cdef void post_transfer(self, uint64_t ticket, int opcode, char* local, Py_ssize_t size,
-                            uint32_t local_key, uint64_t address, uint32_t key) noexcept nogil
-    cdef void post_fence(self, uint64_t ticket) noexcept nogil
+    cdef void describe_fence(self, libs.ibv_send_wr* work, libs.ibv_sge* part) noexcept nogil
     cdef void probe(self) noexcept nogil
 
 
-cdef inline void describe_transfer(libs.ibv_send_wr* work, libs.ibv_sge* part, uint64_t ticket,
-                                   int opcode, uint64_t address, uint32_t key) noexcept nogil:
-    memset(work, 0, sizeof(work[0]))
-    work.wr_id, work.sg_list, work.num_sge = ticket, part, 1
-    work.opcode, work.send_flags = opcode, libs.IBV_SEND_SIGNALED
+cdef inline void describe_transfer(libs.ibv_send_wr* work, libs.ibv_sge* part, int opcode,
+                                   uint64_t address, uint32_t key) noexcept nogil:
+    work.sg_list, work.num_sge, work.opcode = part, 1, opcode
     work.wr.rdma.remote_addr, work.wr.rdma.rkey = address, key

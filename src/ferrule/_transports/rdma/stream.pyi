@@ -3,17 +3,18 @@ from collections.abc import Callable
 from ferrule._protocol.stream import Stream
 from ferrule._transports.rdma.verbs import Memory, QueuePair
 
+SEND_DEPTH: int
+
 class RdmaStream(Stream):
     def __init__(
         self,
         pair: QueuePair,
         memory: Memory,
+        probed: Memory,
         release: Callable[[], object],
         *,
         client: bool,
-        software: bool,
-        slots: int,
-        slot_size: int,
+        slots: tuple[int, int, int],
         peer_timeout: float,
     ) -> None: ...
     @property

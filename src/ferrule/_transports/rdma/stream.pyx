@@ -3,10 +3,11 @@
 Each send fills one receive slot of the peer, and costs one credit. It begins with the credits that
 it returns and the length of its payload, 16 bits each, little-endian. The last credit is kept for
 returning credits, so the two sides cannot starve each other. The first send each way is a
-hello; the client's comes first, as iWARP demands.
+hello; the client's comes first, as iWARP demands. With the top bit of its credits set, a send is
+a note, which is no part of the stream.
 """
 
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.stdint cimport uint8_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.string cimport memcpy, memset
 from posix.uio cimport iovec
@@ -19,15 +20,19 @@ from ferrule._transports.rdma.verbs cimport Memory, QueuePair
 
 from ferrule._base.errors import ProtocolError
 
+SEND_DEPTH = MAX_SENDS + 4  # and a probe, or a few nudges
+
 cdef enum:
     HEADER = 4
     HELLO = 20  # slots (4), their size (4), and the address (8) and key (4) to probe
     MIN_SLOTS = 4
     MIN_SLOT_SIZE = 256
-    SIGNAL_EVERY = 8
+    MIN_SEND_SLOTS = 8
+    SIGNAL_EVERY = 32  # sends, or a quarter of the send slots
+    NOTE = 1 << 15
     BATCH = 16
     INLINE_ROOM = 256
-    MAX_SLOT_SIZE = 32 << 10
+    MAX_SLOT_SIZE = 48 << 10
 
 
 cdef inline uint64_t load(const char* data, int size) noexcept nogil:
@@ -45,24 +50,28 @@ cdef inline void store(char* data, int size, uint64_t value) noexcept nogil:
 
 
 cdef class RdmaStream(Stream):
-    """`memory` holds the receive slots and then the send slots. `release` frees it and `pair`."""
+    """`memory` begins with the receive slots and then the send slots. The peer may read `probed`.
 
-    def __init__(self, QueuePair pair not None, Memory memory not None, release, *, bint client,
-                 bint software, int slots, int slot_size, double peer_timeout):
+    `release` frees those and `pair`.
+    """
+
+    def __init__(self, QueuePair pair not None, Memory memory not None, Memory probed not None,
+                 release, *, bint client, slots, double peer_timeout):
         cdef int slot
-        self.send_slots = memory.size // slot_size - slots
-        if not (MIN_SLOTS <= slots <= MAX_SLOTS and MIN_SLOT_SIZE <= slot_size <= MAX_SLOT_SIZE
-                and self.send_slots >= SIGNAL_EVERY):
-            raise ValueError(f"{memory.size} bytes do not suit {slots} slots of {slot_size}")
+        self.slots, self.send_slots, self.slot_size = slots
+        if not (MIN_SLOTS <= self.slots <= MAX_SLOTS and self.send_slots >= MIN_SEND_SLOTS
+                and MIN_SLOT_SIZE <= self.slot_size <= MAX_SLOT_SIZE
+                and (self.slots + self.send_slots) * self.slot_size <= memory.size):
+            raise ValueError(f"{memory.size} bytes do not suit {slots}")
         self.name = "rdma"
         self.fd = pair.fd
         self.cheap_peek = True
         self.pair, self.buffers, self.release, self.client = pair, memory, release, client
         self.base = <char*>memory.view.buf
-        self.slots, self.slot_size = slots, slot_size
-        self.software, self.peer_timeout = software, peer_timeout
-        for slot in range(slots):
-            self.post_slot(slot)
+        self.probed, self.peer_timeout = probed, peer_timeout
+        for slot in range(self.slots):
+            self.free_slot(slot)
+        self.post_slots()
         self.owed = 0
 
     def begin(self):
@@ -86,7 +95,12 @@ cdef class RdmaStream(Stream):
 
     def nudge(self):
         """Sends an empty write, which needs neither a key nor a credit."""
-        self.post_transfer(SENT, libs.IBV_WR_RDMA_WRITE, self.base, 0, self.buffers.mr.lkey, 0, 0)
+        cdef libs.ibv_sge part = libs.ibv_sge(<size_t>self.base, 0, self.buffers.mr.lkey)
+        cdef libs.ibv_send_wr work
+        memset(&work, 0, sizeof(work))
+        describe_transfer(&work, &part, libs.IBV_WR_RDMA_WRITE, 0, 0)
+        work.wr_id, work.send_flags = SENT, libs.IBV_SEND_SIGNALED
+        self.post(&work)
 
     def end(self, str reason):
         """For the service thread, which may find the stream in use, and so only takes note."""
@@ -118,13 +132,16 @@ cdef class RdmaStream(Stream):
                 self.halt("the RDMA completion queue failed")
             for index in range(count):
                 self.complete(&done[index])
-        if self.owed * 2 >= self.slots:
-            self.return_credits()
+        if load_acquire(&self.has_notes):
+            self.send_notes()
+        self.return_credits()
 
     cdef void complete(self, libs.ibv_wc* done) noexcept nogil:
         cdef int kind = done.wr_id & 0xFF
         cdef uint64_t detail = done.wr_id >> 8
         cdef char text[96]
+        if kind == WORKED:
+            self.last_completion = detail
         if done.status == libs.IBV_WC_WR_FLUSH_ERR:
             self.halt("it disconnected")
         elif done.status != libs.IBV_WC_SUCCESS:
@@ -136,26 +153,27 @@ cdef class RdmaStream(Stream):
         elif kind == SENT:
             self.sends -= detail & 0xFF
             self.send_slots_used -= detail >> 8
-        elif kind == ACCESSED:
-            self.heard = True
-            self.on_accessed(<void*>self.memory, detail)
+        elif kind == WORKED:
+            if not self.halted:  # or it could vouch for earlier ones that failed
+                self.heard, self.last_success = True, detail
         else:
             self.heard, self.probing = True, False
             self.confirmed = self.written_at_probe
 
     cdef void receive(self, int slot, int size) noexcept nogil:
         cdef char* data = self.base + slot * self.slot_size
-        cdef int credits = load(data, 2), length = load(data + 2, 2)
+        cdef int flags = load(data, 2), credits = flags & ~NOTE, length = load(data + 2, 2)
         if self.fault.kind:
             return
         if size != HEADER + length:
             self.violation("it filled a slot with other than what its header claims")
         elif not self.ready:
             self.take_hello(data + HEADER, length)
-            self.post_slot(slot)
+            self.free_slot(slot)
+            self.post_slots()
         elif self.credits + credits > self.peer_slots:
             self.violation("it returned credits that it was never owed")
-        elif length:
+        elif length and not flags & NOTE:
             self.credits += credits
             self.arrivals[(self.first_arrival + self.arrival_count) % MAX_SLOTS] = Arrival(
                 slot, HEADER, size
@@ -163,17 +181,36 @@ cdef class RdmaStream(Stream):
             self.arrival_count += 1
         else:
             self.credits += credits
-            self.post_slot(slot)
+            if length:
+                self.take_note(data + HEADER, length)
+            self.free_slot(slot)
 
-    cdef void post_slot(self, int slot) noexcept nogil:
-        cdef libs.ibv_sge piece = libs.ibv_sge(
-            <size_t>(self.base + slot * self.slot_size), self.slot_size, self.buffers.mr.lkey
-        )
-        cdef libs.ibv_recv_wr work = libs.ibv_recv_wr(slot << 8 | RECEIVED, NULL, &piece, 1)
+    cdef void take_note(self, char* data, int length) noexcept nogil:
+        self.violation("it sent a note where none belongs")
+
+    cdef void send_notes(self) noexcept nogil:
+        pass
+
+    cdef inline void free_slot(self, int slot) noexcept nogil:
+        self.spent[self.spent_count] = slot
+        self.spent_count += 1
+
+    cdef void post_slots(self) noexcept nogil:
+        cdef libs.ibv_sge parts[MAX_SLOTS]
+        cdef libs.ibv_recv_wr work[MAX_SLOTS]
         cdef libs.ibv_recv_wr* bad
-        if not self.ending.kind and libs.ibv_post_recv(self.pair.qp, &work, &bad):
+        cdef int count = self.spent_count, index, slot
+        for index in range(count):
+            slot = self.spent[index]
+            parts[index] = libs.ibv_sge(
+                <size_t>(self.base + slot * self.slot_size), self.slot_size, self.buffers.mr.lkey
+            )
+            work[index] = libs.ibv_recv_wr(slot << 8 | RECEIVED, NULL, &parts[index], 1)
+            if index:
+                work[index - 1].next = &work[index]
+        if count and not self.ending.kind and libs.ibv_post_recv(self.pair.qp, work, &bad):
             self.halt("it disconnected")
-        self.owed += 1
+        self.owed, self.spent_count = self.owed + count, 0
 
     # Hellos
 
@@ -182,15 +219,15 @@ cdef class RdmaStream(Stream):
         cdef iovec piece
         store(hello, 4, self.slots)
         store(hello + 4, 4, self.slot_size)
-        store(hello + 8, 8, self.buffers.address)
-        store(hello + 16, 4, self.buffers.key)
+        store(hello + 8, 8, self.probed.address)
+        store(hello + 16, 4, self.probed.key)
         piece.iov_base, piece.iov_len = hello, HELLO
         self.chunk = max(self.chunk, HELLO)
-        self.send(&piece, HELLO, 1)
+        self.send(&piece, HELLO, 1, False)
 
     cdef void take_hello(self, char* data, int length) noexcept nogil:
         cdef uint64_t slots = load(data, 4), slot_size = load(data + 4, 4)
-        if length != HELLO or not MIN_SLOTS <= slots < 1 << 16 or slot_size < MIN_SLOT_SIZE:
+        if length != HELLO or not MIN_SLOTS <= slots < NOTE or slot_size < MIN_SLOT_SIZE:
             self.violation("it sent a hello that makes no sense")
             return
         self.peer_slots = slots
@@ -205,16 +242,21 @@ cdef class RdmaStream(Stream):
 
     # Sending
 
-    cdef inline int data_room(self) noexcept nogil:
+    cdef int data_room(self) noexcept nogil:
         """How many sends may carry payload now."""
         return min(self.credits - 1, MAX_SENDS - 1 - self.sends,
                    self.send_slots - 1 - self.send_slots_used)
 
     cdef void return_credits(self) noexcept nogil:
+        """Once half of the slots are free."""
+        if 2 * (self.owed + self.spent_count) < self.slots:
+            return
+        self.post_slots()
         if self.credits > 0 and self.sends < MAX_SENDS and self.send_slots_used < self.send_slots:
-            self.send(NULL, 0, 1)
+            self.send(NULL, 0, 1, False)
 
-    cdef Py_ssize_t send(self, iovec* pieces, Py_ssize_t size, int most) noexcept nogil:
+    cdef Py_ssize_t send(self, iovec* pieces, Py_ssize_t size, int most,
+                         bint is_note) noexcept nogil:
         """Posts up to `most` sends at once, and returns how many of `size` bytes they carry."""
         cdef libs.ibv_send_wr work[BATCH]
         cdef libs.ibv_sge parts[BATCH]
@@ -223,6 +265,8 @@ cdef class RdmaStream(Stream):
         cdef size_t offset = 0, step
         cdef int count = 0, length, filled
         cdef char* data
+        if 4 * self.spent_count >= self.slots:  # so that their credits go along
+            self.post_slots()
         if self.ending.kind:
             return 0
         while count < min(most, BATCH) and (taken < size or not count):
@@ -233,7 +277,7 @@ cdef class RdmaStream(Stream):
                 work[count].send_flags = libs.IBV_SEND_INLINE
             else:
                 data = self.take_send_slot()
-            store(data, 2, self.owed)
+            store(data, 2, self.owed | (NOTE if is_note else 0))
             store(data + 2, 2, length)
             self.owed = filled = 0
             while filled < length:
@@ -266,7 +310,7 @@ cdef class RdmaStream(Stream):
         self.credits -= 1
         self.sends += 1
         self.unsignalled_sends += 1
-        if self.unsignalled_sends == SIGNAL_EVERY or self.unsignalled_slots == SIGNAL_EVERY // 2:
+        if self.unsignalled_sends == SIGNAL_EVERY or 4 * self.unsignalled_slots >= self.send_slots:
             work.send_flags |= libs.IBV_SEND_SIGNALED
             work.wr_id |= self.unsignalled_sends << 8 | self.unsignalled_slots << 16
             self.unsignalled_sends = self.unsignalled_slots = 0
@@ -275,13 +319,6 @@ cdef class RdmaStream(Stream):
         cdef libs.ibv_send_wr* bad
         if libs.ibv_post_send(self.pair.qp, work, &bad):
             self.halt("it disconnected")
-
-    cdef void post_transfer(self, uint64_t ticket, int opcode, char* local, Py_ssize_t size,
-                            uint32_t local_key, uint64_t address, uint32_t key) noexcept nogil:
-        cdef libs.ibv_sge part = libs.ibv_sge(<size_t>local, size, local_key)
-        cdef libs.ibv_send_wr work
-        describe_transfer(&work, &part, ticket, opcode, address, key)
-        self.post(&work)
 
     # The stream
 
@@ -294,7 +331,7 @@ cdef class RdmaStream(Stream):
             self.reap()
         if not size or self.data_room() <= 0:
             return 0
-        size = self.send(pieces, size, self.data_room())
+        size = self.send(pieces, size, self.data_room(), False)
         self.written += size
         return size
 
@@ -320,9 +357,8 @@ cdef class RdmaStream(Stream):
         if arrival.start == arrival.end:
             self.first_arrival = (self.first_arrival + 1) % MAX_SLOTS
             self.arrival_count -= 1
-            self.post_slot(arrival.slot)
-            if self.owed * 2 >= self.slots:
-                self.return_credits()
+            self.free_slot(arrival.slot)
+            self.return_credits()
 
     cdef int arm(self, bint writing) noexcept nogil:
         if not self.armed:
@@ -334,22 +370,26 @@ cdef class RdmaStream(Stream):
         return 0 if writing and self.data_room() > 0 else POLLIN
 
     cdef void progress(self, bint woken) noexcept nogil:
-        if woken and self.pair.take_event():
+        if woken and self.armed and self.pair.take_event():
             self.armed = False
 
     # Liveness and the end
 
-    cdef void post_fence(self, uint64_t ticket) noexcept nogil:
-        """Reads a byte of the peer's slots, which its adapter or kernel answers for it."""
-        self.post_transfer(
-            ticket, libs.IBV_WR_RDMA_READ, self.base + self.buffers.size - 1, 1,
-            self.buffers.mr.lkey, self.probe_address, self.probe_key,
-        )
+    cdef void describe_fence(self, libs.ibv_send_wr* work, libs.ibv_sge* part) noexcept nogil:
+        """A read of one byte, which the peer's adapter or kernel answers after all before it."""
+        cdef char* landing = self.base + (self.slots + self.send_slots) * self.slot_size - 1
+        part[0] = libs.ibv_sge(<size_t>landing, 1, self.buffers.mr.lkey)
+        describe_transfer(work, part, libs.IBV_WR_RDMA_READ, self.probe_address, self.probe_key)
 
     cdef void probe(self) noexcept nogil:
+        cdef libs.ibv_send_wr work
+        cdef libs.ibv_sge part
         if not self.probing and not self.ending.kind:
             self.probing, self.written_at_probe = True, self.written
-            self.post_fence(PROBED)
+            memset(&work, 0, sizeof(work))
+            self.describe_fence(&work, &part)
+            work.wr_id, work.send_flags = PROBED, libs.IBV_SEND_SIGNALED
+            self.post(&work)
 
     cdef uint64_t undelivered(self) noexcept nogil:
         # On iWARP a send completes when it is queued, but a read only after all that precedes it.
@@ -376,6 +416,7 @@ cdef class RdmaStream(Stream):
 
     def close(self):
         Stream.close(self)
-        release, self.pair, self.buffers, self.release = self.release, None, None, None
+        release, self.release = self.release, None
+        self.pair = self.buffers = self.probed = None
         if release is not None:
             release()

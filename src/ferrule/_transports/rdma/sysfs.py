@@ -19,6 +19,19 @@ def usable_names() -> set[str]:
     return {_read(f"{USER_DEVICES}/{entry}/ibdev") for entry in _listing(USER_DEVICES)} - {""}
 
 
+def is_usable(name: str) -> bool:
+    try:
+        return name in usable_names()
+    except OSError:  # a shortage
+        return True
+
+
+def is_near(name: str) -> bool:
+    """Whether this process may run on the device's NUMA node, or nobody knows."""
+    mask = _read(f"{DEVICES}/{name}/device/local_cpus").replace(",", "")
+    return not mask or any(int(mask, 16) >> cpu & 1 for cpu in os.sched_getaffinity(os.getpid()))
+
+
 def is_iwarp(name: str) -> bool:
     return "RNIC" in _read(f"{DEVICES}/{name}/node_type")
 
@@ -45,6 +58,7 @@ def describe(name: str) -> dict[str, Any]:
     return {
         "name": name,
         "software": is_software(name),
+        "near": is_near(name),
         "ports": [_describe_port(f"{DEVICES}/{name}/ports/{port}", port) for port in ports],
     }
 

@@ -1,88 +1,130 @@
-"""Moves the two ends of a TCP handshake to RDMA, between the same two addresses."""
+"""Moves the two ends of a TCP handshake to RDMA.
 
-import hmac
+The server names its adapters' addresses, since hosts often meet on a network that has none.
+"""
+
+import time
+from collections.abc import Callable
 
 from ferrule._base.address import Address
 from ferrule._base.errors import ProtocolError, TransportUnavailable
-from ferrule._base.operation import Operation
 from ferrule._protocol.stream import Stream
-from ferrule._runtime.tasks import Job
+from ferrule._runtime.reactor import Reactor
 from ferrule._transports.opening import HandshakeInfo
-from ferrule._transports.rdma import linking, starting, sysfs
-from ferrule._transports.rdma.endpoints import Endpoint, Holder, Passive
+from ferrule._transports.rdma import linking, sysfs
+from ferrule._transports.rdma.adapters import (
+    Adapter,
+    Adapters,
+    likeness,
+    one_for_each_device,
+    source_for,
+)
+from ferrule._transports.rdma.endpoints import Endpoint
+from ferrule._transports.rdma.invitations import PLACE_SIZE, Invitation, Place, follow
 from ferrule._transports.rdma.starting import closed_on_error
-from ferrule._transports.rdma.tuning import Tuning
+
+MAX_PLACES = 8
+SLOW_FAILURE = 1.0
+FAILURE_MEMORY = 60.0
+_MAX_REMEMBERED = 4096
 
 
-class Invitation:
-    """Listens on a port of its own for the one client that has the token."""
+class Failures:
+    """Hosts to which RDMA was slow to fail, as behind a filter. Each connect would wait anew."""
 
-    def __init__(self, handshake: HandshakeInfo, passive: Passive) -> None:
-        self._handshake, self._passive = handshake, passive
-        self._job: Job[Stream] = Job(handshake.reactor, "waiting for RDMA", undo=_close_stream)
-        self._request: Endpoint | None = None
-        self.stream: Operation[Stream] = self._job
-        passive.on_request = self._on_request
-        passive.when_ended(self.close)
-        self.details = passive.local_address.port.to_bytes(2, "big")
+    def __init__(self, reactor: Reactor) -> None:
+        self._hosts: dict[str, tuple[float, str]] = {}
 
-    def close(self) -> None:
-        self._passive.close()
-        if self._job.cancel() and self._request:
-            # After the job has stopped; one that never began would not close it.
-            self._handshake.reactor.call_soon(self._request.close)
+    def check(self, host: str) -> None:
+        when, reason = self._hosts.get(host, (-FAILURE_MEMORY, ""))
+        if (age := time.monotonic() - when) < FAILURE_MEMORY:
+            raise TransportUnavailable(f"it failed {age:.0f} s ago ({reason})")
 
-    def _on_request(self, request: Endpoint) -> None:
-        invited = hmac.compare_digest(request.private_data, self._handshake.client_token)
-        if not invited or self._job.finished:
-            request.reject()
-            return
-        self._passive.close()
-        self._request = request
-        self._job.start(self._accept(request))
-
-    async def _accept(self, request: Endpoint) -> Stream:
-        with closed_on_error(request):
-            _check_device(request, self._handshake)
-            return await linking.accept(
-                request, self._handshake.server_token, self._handshake.options
-            )
+    def note(self, host: str, reason: str) -> None:
+        self._hosts.pop(host, None)
+        self._hosts[host] = time.monotonic(), reason
+        if len(self._hosts) > _MAX_REMEMBERED:
+            del self._hosts[next(iter(self._hosts))]
 
 
-async def invite(handshake: HandshakeInfo) -> Invitation:
-    here = Address(handshake.local_address.host, 0)
-    header, tuning = linking.header_for(handshake.options), Tuning.of(handshake.options)
-    passive = await starting.listen(handshake.reactor, here, header, 8, tuning=tuning)
-    with closed_on_error(passive):
-        _check_device(passive, handshake)
-        return Invitation(handshake, passive)
+async def invite(handshake: HandshakeInfo) -> Invitation[Stream]:
+    options, met_at = handshake.options, handshake.local_address.host
+
+    async def accept(request: Endpoint) -> Stream:
+        return await linking.accept(request, handshake.server_token, options)
+
+    invitation = Invitation(handshake.reactor, options, handshake.client_token, accept, _close)
+    with closed_on_error(invitation):
+        adapters = one_for_each_device(_adapters(handshake))[:MAX_PLACES]
+        for adapter in adapters:
+            try:
+                await invitation.listen(adapter.host, known=adapter.host == met_at)
+            except OSError:
+                if not invitation.details and adapter is adapters[-1]:
+                    raise
+        return invitation
 
 
 async def join(handshake: HandshakeInfo, details: bytes) -> Stream:
-    if len(details) != 2:
-        raise ProtocolError(f"{handshake.peer_address} sent an RDMA invitation that names no port")
-    there = Address(handshake.peer_address.host, int.from_bytes(details, "big"))
+    options, peer = handshake.options, handshake.peer_address.host
+    failures = handshake.reactor.service(Failures)
+    if options.transports[-1] != "rdma":
+        failures.check(peer)
 
-    def check_token(token: bytes) -> None:
-        if not hmac.compare_digest(token, handshake.server_token):
-            raise ProtocolError(f"{there} is not the program that answered over TCP")
+    async def connect(endpoint: Endpoint, check_token: Callable[[bytes], None]) -> Stream:
+        return await linking.connect(endpoint, handshake.client_token, options, check_token)
 
-    async def open_one(endpoint: Endpoint) -> Stream:
-        _check_device(endpoint, handshake)
-        return await linking.connect(
-            endpoint, handshake.client_token, handshake.options, check_token
+    began, reasons = time.monotonic(), []
+    try:
+        for there, source in _routes(handshake, details):
+            try:
+                return await follow(
+                    handshake.reactor, options, there, source, handshake.server_token, connect
+                )
+            except OSError as error:
+                reasons.append(str(error))
+        raise TransportUnavailable(
+            "; ".join(reasons) or "its adapters and ours have addresses of different families"
         )
-
-    here, header = Address(handshake.local_address.host, 0), linking.header_for(handshake.options)
-    tuning = Tuning.of(handshake.options)
-    return await starting.dial(handshake.reactor, there, here, header, open_one, tuning=tuning)
-
-
-def _check_device(holder: Holder, handshake: HandshakeInfo) -> None:
-    name = holder.device_name
-    if name and not handshake.options.takes_software_rdma and sysfs.is_software(name):
-        raise TransportUnavailable(sysfs.software_passed_over(name))
+    except (OSError, GeneratorExit):  # the second when it is given up on
+        if time.monotonic() - began > SLOW_FAILURE:
+            failures.note(peer, reasons[0] if reasons else "it got no answer")
+        raise
 
 
-def _close_stream(stream: Stream) -> None:
+def _adapters(handshake: HandshakeInfo) -> list[Adapter]:
+    """The one on which the two ends met comes first."""
+    service, software = handshake.reactor.service(Adapters), handshake.options.takes_software_rdma
+    adapters, met_at = service.usable(software=software), handshake.local_address.host
+    device = service.device_at(met_at)
+    if device and (software or not sysfs.is_software(device)):
+        return [Adapter(met_at, device), *adapters]
+    if adapters:
+        return adapters
+    if device:
+        raise TransportUnavailable(sysfs.software_passed_over(device))
+    raise TransportUnavailable(
+        "no RDMA device is on a running interface that has an IP address; on InfiniBand that "
+        "takes IPoIB"
+    )
+
+
+def _routes(handshake: HandshakeInfo, details: bytes) -> list[tuple[Address, str]]:
+    """Each place with the source to dial it from, the likeliest first."""
+    if not 0 < len(details) <= MAX_PLACES * PLACE_SIZE:
+        raise ProtocolError(f"it sent an RDMA invitation of {len(details)} bytes")
+    adapters, met_at = _adapters(handshake), handshake.local_address.host
+    routes = []
+    for start in range(0, len(details), PLACE_SIZE):
+        place = Place.unpack(details[start : start + PLACE_SIZE])
+        there = Address(place.host or handshake.peer_address.host, place.port)
+        if place.host is None and adapters[0].host == met_at:
+            routes.append((1 << 8, there, met_at))
+        elif source := source_for(there.host, adapters):
+            # Whole bytes, so that among equals the server's order stands.
+            routes.append((likeness(source.host, there.host) // 8, there, source.host))
+    return [(there, source) for _, there, source in sorted(routes, key=lambda route: -route[0])]
+
+
+def _close(stream: Stream) -> None:
     stream.close()

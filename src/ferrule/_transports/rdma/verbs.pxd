@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport uint32_t, uint64_t
 
 from ferrule._transports.rdma cimport libs
@@ -7,6 +8,9 @@ cdef class Device:
     cdef libs.ibv_context* context
     cdef int pid
     cdef object __weakref__
+    cdef int next_vector
+    cdef Py_ssize_t probed_limit
+    cdef bint waives_limit
     cdef readonly str name
     cdef readonly bint iwarp
     cdef readonly bint has_xrc
@@ -19,9 +23,12 @@ cdef class Device:
     cdef bint ours(self) noexcept
 
 
+@cython.no_gc
 cdef class Domain:
     cdef libs.ibv_pd* pd
     cdef readonly Device device
+
+    cdef bint is_limit_waived(self, Py_ssize_t limit) noexcept
 
 
 cdef class Memory:
@@ -57,5 +64,6 @@ cdef class QueuePair:
     cpdef disown(self)
 
 
+cpdef Py_ssize_t locked_memory_limit() noexcept nogil
 cdef int fail(str call, int code=*) except -1
 cdef void explain_registration(char* text, size_t room, Py_ssize_t size, int code) noexcept nogil

@@ -4,11 +4,13 @@ Close an object before what it was made from. In a forked child closing frees no
 kernel's objects are still the parent's.
 """
 
+cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
-from libc.errno cimport EINVAL, ENODEV, ENOMEM, EPERM, errno
+from libc.errno cimport EFAULT, EINVAL, ENODEV, ENOMEM, EPERM, errno
 from libc.stdio cimport snprintf
 from libc.string cimport memset, strerror
 from posix.fcntl cimport F_SETFL, O_NONBLOCK, fcntl
+from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_NONE, mmap, munmap
 from posix.resource cimport RLIM_INFINITY, getrlimit, rlimit
 from posix.unistd cimport close, getpid
 
@@ -26,19 +28,26 @@ SEND = libs.IBV_WR_SEND
 READ = libs.IBV_WR_RDMA_READ
 WRITE = libs.IBV_WR_RDMA_WRITE
 
+cdef Py_ssize_t UNLIMITED = 1LL << 62
 cdef Py_ssize_t registered = 0
 
 
 cdef int fail(str call, int code=0) except -1:
     code = abs(code) or errno
+    if code == ENOMEM and locked_memory_limit() != UNLIMITED:
+        raise OSError(
+            code,
+            f"{call}: no memory; the driver locks some for its queues, and the locked-memory "
+            f"limit is {locked_memory_limit()} bytes; raise it with `ulimit -l`",
+        )
     raise OSError(code, f"{call}: {strerror(code).decode()}")
 
 
 cpdef Py_ssize_t locked_memory_limit() noexcept nogil:
     cdef rlimit limit
     if getrlimit(RLIMIT_MEMLOCK, &limit) or limit.rlim_cur == RLIM_INFINITY:
-        return 1LL << 62
-    return min(limit.rlim_cur, 1ULL << 62)
+        return UNLIMITED
+    return min(limit.rlim_cur, <size_t>UNLIMITED)
 
 
 def registered_bytes():
@@ -51,13 +60,13 @@ def status_text(int status):
 
 cdef void explain_registration(char* text, size_t room, Py_ssize_t size, int code) noexcept nogil:
     cdef Py_ssize_t limit = locked_memory_limit()
-    if code not in (ENOMEM, EPERM) or limit == 1LL << 62:
+    if code not in (ENOMEM, EPERM) or limit == UNLIMITED:
         snprintf(text, room, "cannot register %zd bytes for RDMA: %s", size, strerror(code))
     else:
         snprintf(
             text, room,
             "cannot register %zd bytes for RDMA: the locked-memory limit is %zd bytes, and "
-            "%zd are held for good; raise it with `ulimit -l`, memlock in "
+            "connections hold %zd; raise it with `ulimit -l`, memlock in "
             "/etc/security/limits.conf, or a container's --ulimit memlock=-1",
             size, limit, registered,
         )
@@ -116,19 +125,61 @@ cdef class Device:
             self.context = NULL
 
 
+@cython.no_gc
 cdef class Domain:
     """A protection domain: a key opens memory only to the queue pairs of its own domain."""
 
     def __init__(self, Device device not None):
-        self.pd = libs.ibv_alloc_pd(device.context)
+        with nogil:
+            self.pd = libs.ibv_alloc_pd(device.context)
         if not self.pd:
             fail("ibv_alloc_pd")
         self.device = device
 
-    def close(self):
+    def __dealloc__(self):
         if self.pd and self.device.ours():
             libs.ibv_dealloc_pd(self.pd)
+
+    def has_windows(self):
+        """Some drivers advertise memory windows that their library cannot make."""
+        cdef libs.ibv_mw* window
+        with nogil:
+            if (window := libs.ibv_alloc_mw(self.pd, libs.IBV_MW_TYPE_2)) != NULL:
+                libs.ibv_dealloc_mw(window)
+        return window != NULL
+
+    def lock_limit(self):
+        """How much memory this process may register here."""
+        cdef Py_ssize_t limit = locked_memory_limit()
+        if limit != UNLIMITED and limit != self.device.probed_limit:
+            self.device.probed_limit, self.device.waives_limit = limit, self.is_limit_waived(limit)
+        return UNLIMITED if self.device.waives_limit else limit
+
+    cdef bint is_limit_waived(self, Py_ssize_t limit) noexcept:
+        """CAP_IPC_LOCK waives it, but not in a user namespace, and not for every driver.
+
+        The kernel checks the limit before it looks at the pages. So a range that is too large and
+        has no pages fails with ENOMEM if the limit holds, and with EFAULT if not.
+        """
+        cdef size_t size = limit + (1 << 20)
+        cdef void* nothing = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+        cdef libs.ibv_mr* mr
+        cdef bint waived
+        if nothing == MAP_FAILED:
+            return False
+        mr = libs.ibv_reg_mr(self.pd, nothing, size, libs.IBV_ACCESS_LOCAL_WRITE)
+        waived = mr != NULL or errno == EFAULT
+        if mr != NULL:
+            libs.ibv_dereg_mr(mr)
+        munmap(nothing, size)
+        return waived
+
+    def close(self):
+        cdef libs.ibv_pd* pd = self.pd
         self.pd = NULL
+        if pd and self.device.ours():
+            with nogil:
+                libs.ibv_dealloc_pd(pd)
         self.device = None
 
 
@@ -226,12 +277,15 @@ cdef class QueuePair:
 
     cdef int add_completions(self, int depth) except -1:
         cdef libs.ibv_context* context = self.domain.device.context
+        cdef int vector = self.domain.device.next_vector % max(context.num_comp_vectors, 1)
+        self.domain.device.next_vector = vector + 1
         self.channel = libs.ibv_create_comp_channel(context)
         if not self.channel:
             fail("ibv_create_comp_channel")
         self.fd = self.channel.fd
         fcntl(self.fd, F_SETFL, O_NONBLOCK)
-        self.cq = libs.ibv_create_cq(context, depth, NULL, self.channel, 0)
+        with nogil:
+            self.cq = libs.ibv_create_cq(context, depth, NULL, self.channel, vector)
         if not self.cq:
             fail("ibv_create_cq")
         return 0
@@ -240,14 +294,16 @@ cdef class QueuePair:
         cdef libs.ibv_qp_init_attr attr
         self.add_completions(send_depth + receive_depth)
         # Nothing tells how much a device can send inline, except that it refuses more.
-        for inline_size in (220, 96, 64, 0):
+        # More than 124 bytes doubles the size of mlx5's send queue.
+        for inline_size in (124, 96, 64, 0):
             memset(&attr, 0, sizeof(attr))
             attr.send_cq = attr.recv_cq = self.cq
             attr.qp_type = libs.IBV_QPT_UD if datagram else libs.IBV_QPT_RC
             attr.cap = libs.ibv_qp_cap(send_depth, receive_depth, 1, 1, inline_size)
             if self.shared is not None:
                 attr.srq = self.shared.srq
-            self.qp = libs.ibv_create_qp(self.domain.pd, &attr)
+            with nogil:
+                self.qp = libs.ibv_create_qp(self.domain.pd, &attr)
             if self.qp:
                 self.number = self.qp.qp_num
                 self.max_inline = min(attr.cap.max_inline_data, inline_size)
@@ -321,16 +377,17 @@ cdef class QueuePair:
 
     def close(self):
         cdef libs.ibv_qp* qp = self.qp
+        cdef libs.ibv_cq* cq = self.cq
         if self.domain is not None and self.domain.device.ours():
-            self.qp = NULL
-            if qp:
-                with nogil:
+            self.qp, self.cq = NULL, NULL
+            with nogil:
+                if qp:
                     libs.ibv_destroy_qp(qp)
-            if self.cq:
-                libs.ibv_destroy_cq(self.cq)
-            if self.channel:
-                libs.ibv_destroy_comp_channel(self.channel)
-            self.fd = -1
+                if cq:
+                    libs.ibv_destroy_cq(cq)
+            # Once the device is removed these calls fail, and the descriptor is still ours.
+            if self.channel and not libs.ibv_destroy_comp_channel(self.channel):
+                self.fd = -1
         self.disown()
 
     cpdef disown(self):

@@ -118,7 +118,7 @@ cdef class ShmMemory(RemoteMemory):
 
     def __init__(self, ShmStream stream, int pid, bint peer_may_help):
         self.stream, self.pid, self.peer_may_help = stream, pid, peer_may_help
-        self.min_message, self.max_in_flight, self.revocable = MIN_MESSAGE, MAX_IN_FLIGHT, True
+        self.min_message, self.max_in_flight = MIN_MESSAGE, MAX_IN_FLIGHT
         self.grant_count = OWN_GRANT + 1
         init_list(&self.copies)
         nonce = os.urandom(sizeof(self.nonce))

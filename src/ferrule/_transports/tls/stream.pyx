@@ -205,6 +205,9 @@ cdef class TlsStream(Stream):
             strcpy(self.slow_path, SLOW_PATH)
         inner.on_change = self.report_change
 
+    def stats(self):
+        return {"adapters": self.inner.stats().get("adapters", [])}
+
     def report_change(self):
         if self.on_change is not None:
             self.on_change()

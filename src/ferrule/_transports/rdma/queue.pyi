@@ -1,0 +1,1 @@
+RAIL_DEPTH: int
