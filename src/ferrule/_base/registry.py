@@ -1,6 +1,8 @@
 """The buffers that the application has registered, and the devices that want to know of them."""
 
+import contextlib
 import os
+import sys
 import threading
 import weakref
 from typing import Protocol
@@ -34,7 +36,8 @@ class Registration:
                 self._holds.pop(device, None)
 
     def close(self) -> None:
-        with self._lock:
+        # At exit, a thread that was registering may have been ended with the lock held.
+        with contextlib.nullcontext() if sys.is_finalizing() else self._lock:
             _references.discard(self._reference)
             self._buffers = None
             self._holds.clear()

@@ -10,7 +10,7 @@ from ferrule.compat import verbs
 from tests.rdma.guest.support import PATIENCE, A, B, eventually
 
 NOTE = 1 << 15
-WANT, OFFER, DECLINE = 1, 2, 3
+WANT, OFFER, DECLINE, BREAK = 1, 2, 3, 4
 KEY = 1
 HEADER = FerruleHeader(1 << 30, 1 << 30)
 BROKEN = ferrule.AccessDenied, ferrule.PeerLost, ferrule.Closed
@@ -18,6 +18,12 @@ BROKEN = ferrule.AccessDenied, ferrule.PeerLost, ferrule.Closed
 
 def slot(payload=b"", credits=0, length=None):
     return struct.pack("<HH", credits, len(payload) if length is None else length) + payload
+
+
+def say_hello(raw, stack):
+    """It names memory that probes can read, or the first would end the connection."""
+    probed = stack.enter_context(raw.register(bytes(8)))
+    raw.send(slot(struct.pack("<IIQI", 1000, 4096, probed.address, probed.key)))
 
 
 class Client:
@@ -36,9 +42,7 @@ class Client:
     def _connect(self, address, token):
         raw = verbs.connect(address, source=B, private_data=HEADER.pack(token))
         self._stack.callback(raw.abort)
-        probed = raw.register(bytes(8))
-        self._stack.callback(probed.close)
-        raw.send(slot(struct.pack("<IIQI", 1000, 4096, probed.address, probed.key)))
+        say_hello(raw, self._stack)
         self.probe = struct.unpack("<QI", raw.recv(timeout=PATIENCE)[-12:])
         return raw
 

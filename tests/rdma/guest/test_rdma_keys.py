@@ -6,7 +6,7 @@ import struct
 import pytest
 
 import ferrule
-from tests.rdma.guest.by_hand import DECLINE, KEY, NOTE, OFFER, WANT, Client, slot
+from tests.rdma.guest.by_hand import BREAK, DECLINE, KEY, NOTE, OFFER, WANT, Client, slot
 from tests.rdma.guest.support import PATIENCE, PROVIDER, A, eventually, without_windows
 
 EAGER, DATA, READ_DONE = 1, 4, 6
@@ -105,6 +105,16 @@ def test_bad_record_costs_only_the_rail(records, listener, stack):
     client.next_offer()
     assert "it sent" in client.server.stats()["slow_path"]
     assert_connection_lives(client)
+
+
+def test_late_write_on_a_rail_that_the_peer_gave_up_cannot_land(listener, stack):
+    memory, client = bytearray(b"new"), Client(listener, stack)
+    client.server.expose(memory, writable=True)
+    address, key = client.next_key()
+    client.stream.send(slot(bytes([BREAK, 1]), NOTE))
+    assert_connection_lives(client)
+    assert not client.write(address, key, b"old")
+    assert memory == b"new"
 
 
 def test_notes_that_make_no_sense_are_ignored_and_a_refusal_stays_text(listener, stack):

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import mmap
+import sys
 
 import pytest
 
@@ -16,6 +17,7 @@ from tests.rdma.guest.support import (
     PLAIN,
     PROVIDER,
     A,
+    B,
     await_rails,
     bytes_through,
     call,
@@ -25,6 +27,7 @@ from tests.rdma.guest.support import (
     locked_memory_limit,
     netem,
     pair,
+    program,
     without_windows,
 )
 
@@ -143,6 +146,39 @@ def test_large_region_is_striped_over_two_adapters_and_outlives_one(ends):
         call(lambda: dialer._live[-1].endpoint.disconnect())
     get.wait(timeout=PATIENCE)
     assert into == memory
+
+
+def test_put_that_is_cancelled_in_an_outage_never_lands_on_a_later_one(ends):
+    owner, writer = ends
+    _region, key = shared(owner, writer, memory := bytearray(3))
+    writer.put(key, b"---", timeout=PATIENCE)
+    with netem("delay 1500ms", "veth0"):
+        assert outcome(writer.put, key, b"old", timeout=0.01) == "TimeoutError"
+        assert "wanted back" in eventually(lambda: writer.stats()["slow_path"])
+    writer.put(key, b"new", timeout=PATIENCE)
+    eventually(lambda: writer.stats()["slow_path"] is None)
+    assert memory == b"new"
+
+
+EXITING = """
+import sys, ferrule
+connection = ferrule.connect(sys.argv[1], source=sys.argv[2])
+connection.recv()
+connection.isend(bytes(4 << 20))
+"""
+
+
+def test_exit_waits_while_the_peer_is_reading_a_lent_message():
+    with (
+        ferrule.listen(f"rdma://{A}:0") as listener,
+        program(sys.executable, "-c", EXITING, listener.address, B),
+        listener.accept(timeout=PATIENCE) as connection,
+        connection.expose(b"for a rail"),
+    ):
+        await_rails(connection)
+        with netem("rate 5mbit limit 5000", "veth1"):  # 7 s, which is longer than exit's patience
+            connection.send(b"go")
+            assert connection.recv(timeout=PATIENCE) == bytes(4 << 20)
 
 
 def test_memory_that_returns_at_the_same_address_is_not_taken_for_the_old(ends):

@@ -9,6 +9,7 @@ import struct
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -17,7 +18,7 @@ import ferrule.aio
 from ferrule._protocol.rdma_headers import FerruleHeader
 from ferrule._transports import rdma
 from ferrule.compat import verbs
-from tests.rdma.guest.by_hand import NOTE, slot
+from tests.rdma.guest.by_hand import NOTE, say_hello, slot
 from tests.rdma.guest.support import (
     PATIENCE,
     PLAIN,
@@ -145,7 +146,7 @@ def test_foreign_program_never_reaches_the_application():
             listener.next_request(timeout=0)
 
 
-HELLO = slot(struct.pack("<IIQI", 16, 4096, 0, 0))
+HELLO = "a proper one"
 
 
 @pytest.mark.parametrize(
@@ -155,7 +156,7 @@ HELLO = slot(struct.pack("<IIQI", 16, 4096, 0, 0))
         ([slot(struct.pack("<IIQI", 16, 3, 0, 0))], "hello"),
         ([HELLO, b"\0"], "header claims"),
         ([HELLO, slot(b"abc", length=4000)], "header claims"),
-        ([HELLO, slot(credits=17)], "never owed"),
+        ([HELLO, slot(credits=1001)], "never owed"),
         ([HELLO, slot(bytes(201), NOTE)], "too long"),
     ],
 )
@@ -163,11 +164,14 @@ def test_bad_slot_ends_that_connection_alone(slots, complaint):
     with ThreadPoolExecutor() as pool, ferrule.listen(f"rdma://{A}:0") as listener:
         client, server = connect_to(listener)
         victim = pool.submit(lambda: listener.next_request().accept().recv(timeout=PATIENCE))
-        with verbs.connect(listener.address, private_data=FerruleHeader(9, 9).pack(b"")) as faulty:
+        header = FerruleHeader(9, 9).pack(b"")
+        with verbs.connect(listener.address, private_data=header) as faulty, ExitStack() as stack:
             for contents in slots:
-                faulty.send(contents)
                 if contents is HELLO:
+                    say_hello(faulty, stack)
                     faulty.recv(timeout=PATIENCE)
+                else:
+                    faulty.send(contents)
             with pytest.raises(ferrule.ProtocolError, match=complaint):
                 victim.result()
         with client, server:
@@ -178,10 +182,10 @@ def test_late_hello_is_waited_for_and_a_missing_one_is_not():
     header = FerruleHeader(9, 9).pack(b"")
     with ThreadPoolExecutor() as pool, verbs.listen((A, 0)) as listener:
         dial = pool.submit(ferrule.connect, f"rdma://{listener.address}")
-        with listener.next_request(timeout=PATIENCE).accept(header) as slow:
+        with listener.next_request(timeout=PATIENCE).accept(header) as slow, ExitStack() as stack:
             slow.recv(timeout=PATIENCE)
             time.sleep(0.6)
-            slow.send(HELLO)
+            say_hello(slow, stack)
             dial.result().abort()
         dial = pool.submit(ferrule.connect, f"rdma://{listener.address}", handshake_timeout=0.1)
         silent = listener.next_request(timeout=PATIENCE).accept(header)

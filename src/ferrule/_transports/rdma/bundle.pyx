@@ -13,6 +13,7 @@ from ferrule._base.descriptors cimport Descriptor, close_descriptor, own_descrip
 from ferrule._base.epoll cimport EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLLIN, control, epoll_create1
 from ferrule._base.native cimport exchange, load_acquire, store_release
 from ferrule._base.threads cimport Mutex, lock, unlock
+from ferrule._transports.rdma.keys cimport DROP, Record
 from ferrule._transports.rdma.memory cimport RdmaMemory
 from ferrule._transports.rdma.queue cimport MAX_RAILS
 from ferrule._transports.rdma.rail cimport Rail
@@ -22,6 +23,9 @@ from ferrule._transports.rdma.verbs cimport fail
 cdef enum:
     MAX_NOTES = 8  # further ones are lost, which whoever waits for an answer has to allow for
     NOTE_SIZE = 200
+    # The engines' own notes, which have a bit for each rail.
+    BREAK = 4
+    BROKEN = 5
 
 RAILS = MAX_RAILS
 MAX_NOTE = NOTE_SIZE
@@ -50,6 +54,7 @@ cdef class Bundle(RdmaStream):
     cdef Notes incoming, outgoing
     cdef uint64_t new_rails[MAX_RAILS]
     cdef uint64_t has_new_rails
+    cdef int broken_rails  # at the peer's request, which has yet to hear so
     cdef public object dialer
 
     def __init__(self, pins, *args, **options):
@@ -119,15 +124,40 @@ cdef class Bundle(RdmaStream):
     cdef void take_note(self, char* data, int length) noexcept nogil:
         if length > NOTE_SIZE:
             self.violation("it sent a note that is too long")
-            return
-        lock(&self.mutex)
-        add_note(&self.incoming, data, length)
-        unlock(&self.mutex)
-        self.needs_service = True
+        elif length == 2 and data[0] == BREAK:
+            self.break_rails(data[1])
+        elif length == 2 and data[0] == BROKEN:
+            self.remote.unsafe_rails &= ~data[1]
+        else:
+            lock(&self.mutex)
+            add_note(&self.incoming, data, length)
+            unlock(&self.mutex)
+            self.needs_service = True
+
+    cdef void break_rails(self, int rails) noexcept nogil:
+        cdef int index
+        for index in range(self.remote.rail_count):
+            if rails >> index & 1 and self.remote.rails[index] != NULL:
+                (<Rail>self.remote.rails[index]).stream.halt("the peer lost its end")
+        self.broken_rails |= rails
+        store_release(&self.has_notes, True)
+
+    cdef bint tell_of_rails(self, char kind, int* rails) noexcept nogil:
+        """Returns whether that is done."""
+        cdef char[2] note = [kind, <char>rails[0]]
+        cdef iovec piece = iovec(&note[0], 2)
+        if rails[0] and self.data_room() > 0:
+            self.send(&piece, 2, 1, True)
+            rails[0] = 0
+        return not rails[0]
 
     cdef void send_notes(self) noexcept nogil:
         cdef Note* notes = self.outgoing.items
         cdef iovec piece
+        if not self.tell_of_rails(BREAK, &self.remote.unreported_rails):
+            return
+        if not self.tell_of_rails(BROKEN, &self.broken_rails):
+            return
         lock(&self.mutex)
         while self.outgoing.count and self.data_room() > 0:
             piece = iovec(&notes.data[0], notes.size)
@@ -164,6 +194,9 @@ cdef class Bundle(RdmaStream):
         for index in range(self.remote.rail_count):
             if (rail := self.remote.rails[index]) != NULL:
                 (<Rail>rail).stream.tick(now)
+                if (<Rail>rail).queue.has_read:  # a sender that exits waits while it hears this
+                    (<Rail>rail).grantor.add_record(Record(DROP, 0, 0, 0, 0))
+                (<Rail>rail).queue.has_read, self.remote.can_post = False, True
                 (<Rail>rail).grantor.send_records()
 
     cdef void disconnect(self) noexcept nogil:

@@ -10,6 +10,7 @@ rail passes wherever the connection did:
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple
 
@@ -35,7 +36,7 @@ WANT, OFFER, DECLINE = 1, 2, 3
 
 AMPLE_SCRATCH, FRUGAL_SCRATCH = 512 << 10, 64 << 10
 PEER_TIMEOUT = 5.0  # at most: giving up on a rail loses nothing
-REDIAL_DELAY, FIRST_RETRY, LAST_RETRY = 0.01, 1.0, 300.0
+FIRST_DELAY, DELAY_AFTER_FAILURE, LONGEST_DELAY = 0.01, 1.0, 300.0  # before dialing again
 # While memory is registered, a process with no more connections than this has a rail ready on each.
 FEW_CONNECTIONS = 32
 
@@ -77,6 +78,7 @@ class Dialer:
         self._wanted = 0
         self._closed = False
         self._jobs: dict[int, Job[None]] = {}
+        self._started: dict[int, float] = {}
         self._devices = {0: self._device}  # for each index
         self._invitations: dict[int, Invitation[_Live]] = {}
         self._live: list[_Live] = []  # that the engine has been given
@@ -132,7 +134,7 @@ class Dialer:
         """One that makes no sense is ignored: transfers need no rail."""
         kind, number, rest = note[0], note[1] if len(note) > 1 else RAILS + 1, note[2:]
         if self._client:
-            if kind == OFFER and number < RAILS:
+            if kind == OFFER and number < RAILS and not self._is_dialing(number):
                 self._start(number, self._follow(number, rest))
         elif kind == WANT:
             self._want(number)
@@ -140,16 +142,23 @@ class Dialer:
             refusal = TransportUnavailable(f"at the peer: {printable(rest)}")
             invitation.give_up(refusal if rest or not number else _NoAdapterLeft())
 
+    def _is_dialing(self, index: int) -> bool:
+        """On iWARP a dial cannot be cut short, so a flood of offers would pile them up."""
+        if index not in self._jobs or self._jobs[index].finished:
+            return False
+        return time.monotonic() - self._started[index] < self._options.handshake_timeout
+
     def _start(self, index: int, coroutine: Coroutine[Any, None, None]) -> None:
         if index in self._jobs:
             self._jobs[index].cancel()
+        self._started[index] = time.monotonic()
         self._jobs[index] = Job(self._reactor, "dialing a rail")
         self._jobs[index].start_now(coroutine)
 
     # The server's side
 
     async def _keep_offering(self, index: int) -> None:
-        delay = FIRST_RETRY
+        delay = FIRST_DELAY
         while True:
             try:
                 dropped = self._hand_over(await self._offer(index))
@@ -157,12 +166,14 @@ class Dialer:
                 return
             except OSError as error:
                 self._note_problem(index, str(error))
-                await sleep(delay)
-                delay = min(2 * delay, LAST_RETRY)
+                delay = max(delay, DELAY_AFTER_FAILURE)
             else:
+                since = time.monotonic()
                 await outcome(dropped)
-                await sleep(REDIAL_DELAY)
-                delay = FIRST_RETRY
+                if time.monotonic() - since > DELAY_AFTER_FAILURE:  # so it did work
+                    delay = FIRST_DELAY
+            await sleep(delay)
+            delay = min(2 * delay, LONGEST_DELAY)
 
     async def _offer(self, index: int) -> _Live:
         host, tokens = self._endpoint.local_address.host, os.urandom(2 * TOKEN_SIZE)

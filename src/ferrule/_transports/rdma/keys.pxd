@@ -28,7 +28,7 @@ cdef class PeerKeys:
     cdef Record record
     cdef size_t filled
 
-    cdef void read(self) noexcept nogil
+    cdef int read(self) noexcept nogil
     cdef void add(self, Record* record) noexcept nogil
     cdef void drop(self, uint64_t grant) noexcept nogil
     cdef Record* find(self, uint64_t grant, uint64_t address) noexcept nogil

@@ -27,16 +27,16 @@ cdef class PeerKeys:
             free(self.by_grant.entries[index].value)
         table_clear(&self.by_grant)
 
-    cdef void read(self) noexcept nogil:
+    cdef int read(self) noexcept nogil:
+        """Returns how many records there were."""
         cdef iovec rest
-        for _ in range(RECORDS_PER_TURN):
-            if not self.stream.arrival_count:
-                return
+        cdef int count = 0
+        while count < RECORDS_PER_TURN and self.stream.arrival_count:
             rest = iovec(<char*>&self.record + self.filled, sizeof(Record) - self.filled)
             self.filled += self.stream.read(&rest, 1)
             if self.filled < sizeof(Record):
-                return
-            self.filled, self.heard = 0, True
+                break
+            self.filled, self.heard, count = 0, True, count + 1
             if self.record.kind == KEY:
                 self.add(&self.record)
             elif self.record.kind == SETTLED:
@@ -45,6 +45,7 @@ cdef class PeerKeys:
                 self.drop(self.record.grant)
             else:
                 self.stream.violation("it sent a record that makes no sense")
+        return count
 
     cdef void add(self, Record* record) noexcept nogil:
         cdef Keys* keys = <Keys*>table_get(&self.by_grant, record.grant)

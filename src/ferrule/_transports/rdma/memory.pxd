@@ -30,6 +30,9 @@ cdef class RdmaMemory(RemoteMemory):
     cdef List grants, copies, ended_copies
     cdef uint64_t last_grant
     cdef bint revoking, can_post
+    # Bits for rails that were lost with writes under way. Until the peer has broken its end of
+    # them too, one of those could land on top of a later put.
+    cdef int unsafe_rails, unreported_rails
 
     cdef void attach(self, void* rail) noexcept nogil
     cdef void drop(self, int index, Gil* gil) noexcept nogil

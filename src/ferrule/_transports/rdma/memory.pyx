@@ -84,6 +84,10 @@ cdef class RdmaMemory(RemoteMemory):
         if rail == NULL:
             return
         (<Rail>rail).queue.abandon(gil)
+        if (<Rail>rail).queue.lost_writes:
+            self.unsafe_rails |= 1 << index
+            self.unreported_rails |= 1 << index
+            store_release(&self.stream.has_notes, True)
         while grant != NULL:
             (<Rail>rail).grantor.revoke(grant)
             grant = <Grant*>following(&grant.node)
@@ -224,7 +228,9 @@ cdef class RdmaMemory(RemoteMemory):
 
     cdef bint submit(self, Copy* copy) noexcept nogil:
         cdef Posting* posting
-        if self.rails[0] == NULL or (posting := <Posting*>calloc(1, sizeof(Posting))) == NULL:
+        if self.rails[0] == NULL or (copy.writing and self.unsafe_rails):
+            return False
+        if (posting := <Posting*>calloc(1, sizeof(Posting))) == NULL:
             return False
         posting.copy, posting.failed_at = copy, copy.size
         copy.handle, copy.state, copy.issued, copy.done = posting, COPYING, 0, 0
@@ -258,7 +264,7 @@ cdef class RdmaMemory(RemoteMemory):
                 continue
             (<Rail>rail).stream.reap()
             self.moves += (<Rail>rail).queue.retire(gil)
-            (<Rail>rail).keys.read()
+            self.moves += (<Rail>rail).keys.read()
             if (<Rail>rail).stream.ending.kind:
                 self.drop(index, gil)
             elif not self.revoking:  # so that windows are invalidated before more are bound

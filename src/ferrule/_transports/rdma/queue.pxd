@@ -42,6 +42,8 @@ cdef class WorkQueue:
     cdef Work work[MAX_WORK]
     cdef uint64_t added, retired  # counts of work requests, and so the numbers of the last ones
     cdef uint64_t bytes_in_flight
+    cdef bint has_read  # of a message, since the last tick
+    cdef bint lost_writes  # they were abandoned, and may yet arrive
     cdef char* scratch
     cdef uint64_t scratch_size, scratch_head, scratch_tail
 

@@ -140,9 +140,11 @@ cdef class WorkQueue:
         if failed:
             work.posting.failed_at = min(work.posting.failed_at, work.offset)
             work.posting.stopped = True
+            self.lost_writes |= work.posting.copy.writing
         elif work.landing != NULL:
             memcpy(work.landing, work.scratch, work.size)
         work.posting.in_flight -= 1
+        self.has_read |= work.posting.copy.for_message
         self.bytes_in_flight -= work.size
         self.scratch_tail += work.scratch_used
         if self.scratch_tail == self.scratch_head:

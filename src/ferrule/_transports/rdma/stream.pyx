@@ -327,8 +327,8 @@ cdef class RdmaStream(Stream):
         cdef int index
         for index in range(count):
             size += pieces[index].iov_len
-        if self.data_room() * <Py_ssize_t>self.chunk < size:
-            self.reap()
+        if self.data_room() * <Py_ssize_t>self.chunk < size or load_acquire(&self.has_notes):
+            self.reap()  # which sends the notes first
         if not size or self.data_room() <= 0:
             return 0
         size = self.send(pieces, size, self.data_room(), False)
