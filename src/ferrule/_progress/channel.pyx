@@ -164,6 +164,11 @@ cdef class Channel:
         if watcher != self.watcher:
             if self.watcher != NULL and self.owner != THREAD:
                 watchers.cancel_due(self.watcher, &self.due)
+            elif self.watcher != NULL and load_acquire(&self.watcher.sleeps_on_one):
+                # Or it stays on the descriptor, and the kernel wakes it for every message that
+                # the new owner has taken by the time it runs. One that still had other channels
+                # would take this one back.
+                wake(&self.watcher.waker)
             # A loop keeps it in its set until that wakes it, since its task will soon be back.
             if self.owner == BACKGROUND or owner == THREAD:
                 self.unwatch()

@@ -115,6 +115,7 @@ cdef Outcome park(Wait* wait, bint takes_over, bint* owned) noexcept nogil:
         usleep(<unsigned>(1e6 * NAP_WITHOUT_DESCRIPTORS))
         return OUT_OF_TIME if monotonic() >= wait.deadline else NEEDS_PYTHON
     exchange(&watcher.waker.state, AWAKE)
+    exchange(&watcher.sleeps_on_one, wait.channel_count == 1)
     for index in range(wait.count):
         subscribe(
             &subscriptions[index], &(<Operation>wait.operations[index]).completion, &watcher.waker,

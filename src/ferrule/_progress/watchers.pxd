@@ -11,6 +11,7 @@ cdef struct Watcher:  # a thread, a loop, a selector or the background, which sl
     Descriptor epoll  # a thread has none
     List due  # channels with work that their descriptors do not show; under the waker's mutex
     uint64_t references
+    uint64_t sleeps_on_one  # a thread's: it waits on a single channel
     # For telling whether a loop is held up.
     Node node
     uint64_t turns, turns_seen
