@@ -1,13 +1,14 @@
 PYTHON ?= python3
 PYTHON_T ?= python3.14t
 VENV ?= .venv
+PROVIDERS ?= rxe siw
 BIN := $(VENV)/bin
 COMPILED := $(shell find src -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 # The name changes when rdma-core's headers are installed, so that the next build takes them in.
 BUILT := $(VENV)/built$(if $(wildcard /usr/include/rdma/rdma_cma.h),,-without-rdma)
 
 .PHONY: build demo test test-gpu lint clean bench bench-blocks
-.PHONY: fuzz sanitize sanitize-threads test-free-threaded soak
+.PHONY: fuzz sanitize sanitize-threads sanitize-rdma test-free-threaded soak soak-rdma
 .SILENT: $(BIN)/python $(VENV)/installed $(BUILT)
 
 build: $(BUILT)
@@ -35,10 +36,15 @@ lint: build $(VENV)/extra-test $(VENV)/extra-lint
 fuzz: build $(VENV)/extra-fuzz
 	tools/sanitized $(BIN)/python -m tools.fuzz $(ARGS)
 
-# The guest and the package's own builds would not use the sanitized code.
+# The package's own builds would not use the sanitized code, and the guest has a target of its own.
 sanitize: build $(VENV)/extra-test
 	tools/sanitized $(BIN)/python -m pytest --ignore tests/rdma --ignore tests/package \
 		--timeout 600 -m 'not unsanitized' $(ARGS)
+
+sanitize-rdma: build $(VENV)/extra-test
+	for provider in $(PROVIDERS); do RDMA_VM_TIMEOUT=7200 RDMA_VM_MEMORY=4G \
+		tools/sanitized $(BIN)/python -m tests.rdma.harness $$provider --timeout 1200 \
+		-m 'not unsanitized' $(or $(ARGS),tests/rdma/guest tests/contract) || exit; done
 
 # Only what runs in one process: ThreadSanitizer cannot see an order that passes through a peer.
 sanitize-threads: build $(VENV)/extra-test
@@ -55,6 +61,10 @@ test-free-threaded:
 
 soak: build
 	$(BIN)/python tools/soak.py $(ARGS)
+
+soak-rdma: build
+	for provider in $(PROVIDERS); do tools/rdma-vm --provider $$provider \
+		--timeout 86400 -- $(BIN)/python tools/soak.py $(ARGS) || exit; done
 
 bench: build $(VENV)/extra-bench
 	$(BIN)/python -m benchmarks.peers $(ARGS)

@@ -3,6 +3,7 @@
     python tools/soak.py --seconds 900 --seed 1
 
 It runs in a network namespace of its own, so it needs unshare, iproute2 and nftables, and no root.
+In the guest of tools/rdma-vm, as `make soak-rdma` runs it, the connections are RDMA instead.
 The seed fixes each process's choices, though not how they interleave.
 """
 
@@ -33,11 +34,24 @@ from ferrule import aio
 WORKERS = 4
 MORTAL = (2, 3)  # the others live throughout, so that a hang or a leak has time to show
 FIRST_PORT = 7000
+GUEST = os.environ.get("RDMA_VM_A")
+HOST, SOURCE = (GUEST, os.environ["RDMA_VM_B"]) if GUEST else ("127.0.0.1", None)
+CABLE = ("veth0", "veth1")  # the guest's
+MESSAGES = 30 if GUEST else 300  # from each end at most; the guest is emulated
 PEER_TIMEOUT = 2
 HARMLESS_CUT = 0.4
 HANG_TICKS = 90  # of a second; ticks, so that suspending the whole run is harmless
 NOISE = random.Random(0).randbytes(9 << 20)
 OPTIONS = {"peer_timeout": PEER_TIMEOUT, "handshake_timeout": 1e6, "secret": "soak"}
+
+
+def way_to(index):
+    """A worker's address, and the options of both ends. RDMA has two handshakes, and TLS or not."""
+    address = f"{HOST}:{FIRST_PORT + index}"
+    if not GUEST:
+        return address, OPTIONS
+    options = {**OPTIONS, "transports": ["rdma"], "secret": index == 2 and OPTIONS["secret"]}
+    return f"rdma://{address}" if index in (0, 3) else address, options
 
 
 class Side(ctypes.Structure):
@@ -101,7 +115,7 @@ class Conversation:
             self.connection,
             self.side,
         )
-        largest, count = rng.choice([7, 12, 18, 23]), rng.randrange(300)
+        largest, count = rng.choice([7, 12, 18, 23]), rng.randrange(MESSAGES)
         aborts_at = rng.randrange(count + 1) if rng.random() < 0.06 else None
         while side.sent not in (count, aborts_at):
             data = message(self.salts[self.dialed], side.sent, int(2 ** rng.uniform(0, largest)))
@@ -258,8 +272,9 @@ class Worker:
             time.sleep(1)
 
     async def serve(self):
-        address, room = ("127.0.0.1", FIRST_PORT + self.index), 1 << 17 + 3 * self.index
-        listener = await result(self.front.listen(address, max_buffered=room, **OPTIONS))
+        (address, options), room = way_to(self.index), 1 << 17 + 3 * self.index
+        listener = await result(self.front.listen(address, max_buffered=room, **options))
+        print("listening", flush=True)
         with contextlib.suppress(ferrule.Closed):  # at exit
             while True:
                 connection = await result(listener.accept())
@@ -272,15 +287,17 @@ class Worker:
             name, port = f"{self.seed}-{lane}-{number}", FIRST_PORT + rng.randrange(WORKERS)
             side = open_account(self.folder / name)[0]
             side.pid, side.port, side.began = os.getpid(), port, time.monotonic()
+            address, common = way_to(port - FIRST_PORT)
             options = {
                 "private_data": name.encode(),
+                "source": SOURCE,
                 "transports": [rng.choice(["tcp", "shm"])],
                 "max_buffered": rng.choice([0, 1 << 12, 1 << 20, 1 << 26]),
-                **OPTIONS,
+                **common,
             }
             try:
                 with self.watched(name):
-                    dialing = self.front.connect(("127.0.0.1", port), timeout=None, **options)
+                    dialing = self.front.connect(address, timeout=None, **options)
                     connection = await result(dialing)
             except (ConnectionError, ferrule.TransportUnavailable):
                 side.ending = b"unopened"
@@ -289,12 +306,48 @@ class Worker:
                 await Conversation(self, connection, name, dialed=True).run()
 
 
+@contextlib.contextmanager
+def port_cut(port):
+    rules = f"tcp sport {port} drop; tcp dport {port} drop;"
+    table = f"table inet cut {{ chain in {{ type filter hook input priority 0; {rules} }}; }}"
+    subprocess.run(["nft", table], check=True)
+    yield
+    subprocess.run(["nft", "delete table inet cut"], check=True)
+
+
+@contextlib.contextmanager
+def cable_cut():
+    def at_both_ends(command):
+        script = "".join(f"qdisc {command.format(end)}\n" for end in CABLE)
+        subprocess.run(["tc", "-batch", "-"], input=script, text=True, check=True)
+
+    at_both_ends("add dev {} root netem loss 100%")
+    try:
+        yield
+    finally:
+        at_both_ends("delete dev {} root")
+
+
+@contextlib.contextmanager
+def long_packet_queue():
+    """Soft-RoCE breaks connections when the usual one overflows."""
+    setting = Path("/proc/sys/net/core/netdev_max_backlog")
+    usual = setting.read_text()
+    setting.write_text("20000")
+    try:
+        yield
+    finally:
+        setting.write_text(usual)
+
+
 class Supervisor:
     def __init__(self, seed, folder):
         self.seed, self.folder, self.rng = seed, Path(folder), random.Random(seed)
         self.killed, self.cuts, self.faults = set(), [], collections.Counter()
         self.seconds, self.lives = 0.0, itertools.count()
         self.workers = [self.start(index) for index in range(WORKERS)]
+        for worker in self.workers:  # or a brief run could be over before they have started
+            worker.stdout.readline()
 
     def start(self, index):
         role = ["--worker", str(index), f"{self.seed}.{next(self.lives)}", self.folder]
@@ -325,11 +378,8 @@ class Supervisor:
 
     def cut(self, seconds=HARMLESS_CUT / 4):
         port, began = FIRST_PORT + self.rng.randrange(WORKERS), time.monotonic()
-        rules = f"tcp sport {port} drop; tcp dport {port} drop;"
-        table = f"table inet cut {{ chain in {{ type filter hook input priority 0; {rules} }}; }}"
-        subprocess.run(["nft", table], check=True)
-        self.sleep(seconds)
-        subprocess.run(["nft", "delete table inet cut"], check=True)
+        with cable_cut() if GUEST else port_cut(port):
+            self.sleep(seconds)
         if time.monotonic() - began > HARMLESS_CUT:
             self.cuts.append((port, began, time.monotonic()))
 
@@ -347,7 +397,8 @@ class Supervisor:
         for worker in self.workers:
             os.write(worker.stdin.fileno(), b"stop dialing\n")
         for worker in self.workers:
-            worker.stdout.readline()
+            while worker.stdout.readline() == b"listening\n":
+                pass
         for worker in self.workers:
             worker.stdin.close()
         if any(statuses := [worker.wait() for worker in self.workers]):
@@ -368,8 +419,8 @@ class Supervisor:
         if any(side.pid in self.killed and side.ending == b"Closed" for side in sides):
             return "a kill"
         for port, began, mended in self.cuts:
-            if port == dialer.port and began < ended and dialer.began < mended:
-                return "a cut" if dialer.transport == b"tcp" else None
+            if (GUEST or port == dialer.port) and began < ended and dialer.began < mended:
+                return None if dialer.transport == b"shm" else "a cut"
         return None
 
     def audit(self):
@@ -414,12 +465,13 @@ def main():
         index, seed, folder = arguments.worker
         return Worker(int(index), seed, folder).main()
     network = os.readlink("/proc/self/ns/net")
-    if arguments.outer_network in (None, network):
+    if not GUEST and arguments.outer_network in (None, network):
         again = [sys.executable, __file__, *sys.argv[1:], "--outer-network", network]
         os.execvp("unshare", ["unshare", "-rn", *again])
     os.environ["PATH"] += ":/usr/sbin:/sbin"
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    with tempfile.TemporaryDirectory() as folder:
+    setting = long_packet_queue() if GUEST else contextlib.nullcontext()
+    with setting, tempfile.TemporaryDirectory() as folder:
         supervisor = Supervisor(arguments.seed, folder)
         try:
             supervisor.run(arguments.seconds)

@@ -1,11 +1,14 @@
 """Every test here runs against a second process, on each transport and through each front.
 
 On the host the transports are tcp, shm and TLS on tcp. In the RDMA guest, which is slow, they are
-`rdma://` with blocking calls, and RDMA after a handshake over TCP with asyncio.
+`rdma://` with blocking calls, and RDMA after a handshake over TCP with asyncio. The two guests
+share those out, so that each test runs on both devices and on both routes, but twice in all.
 """
 
+import collections
 import importlib
 import os
+import zlib
 from typing import NamedTuple
 
 import pytest
@@ -42,6 +45,24 @@ else:
         for front in FRONTS
     ]
     ROUTES += [Route("tcp", front, "tcp://127.0.0.1:0", {"secret": "x"}) for front in FRONTS[:2]]
+
+
+def pytest_collection_modifyitems(config, items):
+    def belongs_here(item):
+        route = getattr(getattr(item, "callspec", None), "params", {}).get("route")
+        # How a connection opens depends on the device and the handshake together.
+        if not GUEST or route not in ROUTES or item.path.name == "test_opening.py":
+            return True
+        cases[item.function, route.front] += 1
+        turn = zlib.crc32(item.originalname.encode()) + cases[item.function, route.front]
+        return route == ROUTES[(turn + (os.environ["RDMA_VM_PROVIDER"] == "siw")) % 2]
+
+    cases = collections.Counter()
+    if config.option.keyword:  # whoever names a test gets all of it
+        return
+    others = {item for item in items if not belongs_here(item)}
+    config.hook.pytest_deselected(items=list(others))
+    items[:] = [item for item in items if item not in others]
 
 
 def name_of(route):

@@ -2,6 +2,8 @@
 
 python -m tests.rdma.harness rxe tests/rdma/guest -k reject
 python -m tests.rdma.harness siw tests/faults
+
+Under tools/sanitized, the guest runs the sanitized build.
 """
 
 import os
@@ -17,6 +19,7 @@ ROOT = Path(__file__).resolve().parents[2]
 # The rest of tests/faults takes minutes there, so it is run by name.
 SUITES = ["tests/rdma/guest", "tests/contract", "tests/faults/test_idle_waits.py"]
 TIME_LIMIT = int(os.environ.get("RDMA_VM_TIMEOUT", 1320))
+SANITIZING = ("LD_PRELOAD", "ASAN_OPTIONS", "UBSAN_OPTIONS", "PYTHONMALLOC", "FERRULE_SANITIZED")
 
 PACKAGES = [
     *("qemu-system-x86", "busybox-static", "cpio", "kmod", "xz-utils", "iproute2"),
@@ -53,19 +56,25 @@ def prepare(scratch):
     if prefix := os.environ.get("FERRULE_LIBFABRIC_PREFIX"):  # of another installation
         command += [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib"]
     subprocess.run(command, check=True)
+    shim = [ROOT / "tests/peers/xrc_on_rc.c", "-o", scratch / "xrc_on_rc.so"]
+    subprocess.run(["cc", "-shared", "-fPIC", *shim, "-ldl", "-libverbs"], check=True)
 
 
 def start(provider, arguments, scratch, **popen_options):
     """The guest starts outside the project, whose files it can then cache."""
     pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-p", "pytest_timeout"]
     limited = ["setpriv", "--bounding-set", "-ipc_lock"]  # or root could lock any amount of memory
-    inside = [*limited, "env", "-C", ROOT, "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", *pytest, *arguments]
+    settings = [f"{name}={os.environ[name]}" for name in SANITIZING if name in os.environ]
+    settings.append("PYTEST_DISABLE_PLUGIN_AUTOLOAD=1")
+    inside = [*limited, "env", "-C", ROOT, *settings, *pytest, *arguments]
+    outside = {name: value for name, value in os.environ.items() if name not in SANITIZING}
     guest = [ROOT / "tools/rdma-vm", "--provider", provider, "--timeout", str(TIME_LIMIT)]
     return subprocess.Popen(
         [*guest, "--", *inside],
-        cwd=tempfile.mkdtemp(dir=scratch),
+        # What the guest writes there reaches the host.
+        cwd=os.environ.get("FERRULE_SANITIZER_REPORTS") or tempfile.mkdtemp(dir=scratch),
         # With a second CPU, a foreign client can outrun Soft-iWARP's accept and go unheard.
-        env={"RDMA_VM_CPUS": "1", **os.environ, "RDMA_VM_SCRATCH": str(scratch)},
+        env={"RDMA_VM_CPUS": "1", **outside, "RDMA_VM_SCRATCH": str(scratch)},
         **popen_options,
     )
 

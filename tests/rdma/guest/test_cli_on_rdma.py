@@ -7,6 +7,7 @@ from ferrule._cli import main
 
 
 @pytest.mark.timeout(400)  # it starts three interpreters, which is slow under emulation
+@pytest.mark.provider("siw")  # either would do, and that guest has less to run
 def test_info_finds_that_rdma_works_and_describes_the_devices(capsys):
     assert main(["info", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)

@@ -9,6 +9,7 @@ from tests.rdma.guest.support import A, B
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.provider("siw")  # either would do, and that guest has less to run
 def test_small_dask_cluster_runs_over_rdma():
     import dask
     from distributed import Client, Scheduler, Worker

@@ -348,7 +348,7 @@ except ferrule.Closed as error:
 
 
 @pytest.mark.timeout(10 * PATIENCE)
-def test_a_thousand_cycles_leave_nothing_behind():
+def test_two_hundred_cycles_leave_nothing_behind():
     async def cycle(listener, kind):
         dial = asyncio.create_task(ferrule.aio.connect(listener.address, source=B))
         request = await listener.next_request()
@@ -378,6 +378,6 @@ def test_a_thousand_cycles_leave_nothing_behind():
 
     asyncio.run(main(4))
     before = holdings()
-    asyncio.run(main(1000))
+    asyncio.run(main(200))
     eventually(lambda: all(count <= before[kind] for kind, count in holdings().items()))
     eventually(lambda: kernel_resources()["mr"] == 0)

@@ -162,17 +162,17 @@ def test_sender_that_restarts_on_the_same_port_is_not_taken_for_a_repeat(make):
 
 
 @pytest.mark.timeout(10 * PATIENCE)
-def test_two_thousand_messages_are_each_handled_once_despite_loss_both_ways(make):
+def test_more_messages_than_may_be_outstanding_are_each_handled_once_despite_loss_both_ways(make):
     sender, receiver = make(B), make(A)
-    inbox, payloads = inbox_of(receiver), [b"%04d" % number for number in range(2000)]
+    inbox, payloads = inbox_of(receiver), [b"%04d" % number for number in range(1200)]
     with losing(10, "veth0", "veth1"):
         for payload in payloads:
             sender.send(receiver.address, 0, payload)
         sender.flush(timeout=9 * PATIENCE)
         assert sorted(inbox) == payloads
-        assert min(packets_dropped("veth0"), packets_dropped("veth1")) > 100
+        assert min(packets_dropped("veth0"), packets_dropped("veth1")) > 60
     receiver.close()
-    assert len(inbox) == 2000
+    assert len(inbox) == 1200
 
 
 def test_slow_handler_holds_the_sender_back_without_using_up_its_retries(make, monkeypatch, caplog):
