@@ -210,6 +210,17 @@ def test_a_socket_closed_in_the_handshake_is_dialed_again(ours, peer):
     sock.expect(frame(1, b"kept"))
 
 
+def test_the_number_of_attempts_is_an_option(peer):
+    with pytest.raises(ValueError, match="connect_attempts"):
+        Recorder(f"{MIDDLE}:0", connect_attempts=0)
+    with Recorder(f"{MIDDLE}:0", connect_attempts=2) as ours:
+        endpoint = ours.connect(*peer.addresses)
+        for _ in range(2):
+            peer.accept().close()
+        with pytest.raises(TimeoutError, match="all 2 attempts"):
+            endpoint.flush(timeout=60)
+
+
 def test_the_twenty_fifth_closed_socket_is_a_timeout_that_close_reports(ours, peer):
     endpoint = ours.connect(*peer.addresses)
     endpoint.send(1, b"lost")

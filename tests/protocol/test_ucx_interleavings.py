@@ -2,7 +2,6 @@
 
 import pytest
 
-from ferrule.compat.ucx import _matching as ucx_matching
 from ferrule.compat.ucx._frames import Magic, Message, Sockaddr
 from ferrule.compat.ucx._matching import Endpoint, Matcher, State, Wire
 from tests.protocol.interleavings import explore
@@ -25,7 +24,8 @@ class Side:
 
     def __init__(self, world, index):
         self.world, self.index = world, index
-        self.matcher = Matcher(world.addresses[index], self)
+        # Each attempt multiplies the states.
+        self.matcher = Matcher(world.addresses[index], self, attempts=2)
         self.endpoint = Endpoint()
         self.sockets = []  # that it dialed: [its own end, the peer's end]
         self.started = self.closed = self.was_told_of_failure = False
@@ -186,8 +186,7 @@ def test_closing_an_endpoint_at_any_step_loses_nothing_and_fails_nobody(addresse
 
 @both_orders
 @pytest.mark.parametrize("to_endpoint", [False, True], ids=["iface", "endpoint"])
-def test_a_socket_lost_at_any_step_is_dialed_again_or_reported(addresses, to_endpoint, monkeypatch):
-    monkeypatch.setattr(ucx_matching, "MAX_ATTEMPTS", 2)  # each one multiplies the states
+def test_a_socket_lost_at_any_step_is_dialed_again_or_reported(addresses, to_endpoint):
     outcomes = set()
     for world in explore(World(addresses, to_endpoint, closes=int(to_endpoint), cuts=1)):
         assert len(world.open_sockets()) <= 1, world.path

@@ -1,5 +1,6 @@
 """What needs no device: checking arguments, and saying why RDMA cannot be had."""
 
+import subprocess
 import sys
 
 import pytest
@@ -8,7 +9,7 @@ import ferrule
 from ferrule._base.options import Options
 from ferrule._transports import rdma
 from ferrule._transports.rdma import sysfs
-from ferrule.compat import libfabric, verbs
+from ferrule.compat import libfabric, ucx, verbs
 
 DEMANDED = Options(transports=("rdma",))
 
@@ -53,6 +54,46 @@ def test_software_device_has_to_be_asked_for(devices):
     assert "software" not in (rdma.obstacle(Options()) or "")
 
 
+def test_efa_is_named_and_is_no_adapter_beside_a_software_device(devices):
+    add_device(devices, "rdmap0s6", "")
+    (devices / "rdmap0s6/device").mkdir()
+    (devices / "rdmap0s6/device/driver").symlink_to("../../bus/pci/drivers/efa")
+    with pytest.raises(ferrule.TransportUnavailable, match="rdmap0s6: AWS's EFA has no reliable"):
+        ferrule.connect("rdma://127.0.0.1:1")
+    add_device(devices, "fast0", "rxe")
+    assert rdma.obstacle(Options()).startswith("fast0 is RDMA in software")
+
+
+FORKS_TWICE = """
+import ctypes, logging, os, sys, types
+from ferrule._transports.rdma import fork_check
+
+release, status = sys.argv[1:]
+answers = {"ibv_is_fork_initialized": lambda: int(status)} if status else {}
+os.uname = lambda: types.SimpleNamespace(release=release)
+ctypes.CDLL = lambda name: types.SimpleNamespace(**answers)
+logging.basicConfig()
+fork_check.warn_at_first_fork()
+for _ in range(2):
+    os.waitpid(os.fork() or os._exit(0), 0)
+"""
+
+
+@pytest.mark.parametrize(
+    ("release", "status", "warnings"),
+    [("5.4.0-150", "0", 1), ("5.4.0-150", "", 1), ("4.18.0-553.el8", "2", 0), ("5.12.1", "0", 0)],
+)
+def test_fork_is_warned_of_once_where_it_is_unsafe(release, status, warnings):
+    command = [sys.executable, "-c", FORKS_TWICE, release, status]
+    run = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert run.stderr.count("RDMAV_FORK_SAFE=1") == warnings
+
+
+def test_private_data_is_a_function_of_the_device_only_on_rdma():
+    with pytest.raises(TypeError, match="only with rdma://"):
+        ucx.connect("tcp://127.0.0.1:1", private_data=str.encode)
+
+
 def test_devices_are_described_from_sysfs(devices):
     add_device(devices, "made_up0", "host mlx5_0")
     (device,) = rdma.devices()
@@ -74,6 +115,8 @@ def test_too_much_private_data_is_refused_before_anything_else(devices, module, 
         (verbs, {"retry_count": 8}, ValueError),
         (verbs, {"qp_num": 1 << 24}, ValueError),
         (verbs, {"receive_depth": 0}, ValueError),
+        (verbs, {"traffic_class": 256}, ValueError),
+        (ferrule, {"traffic_class": -1}, ValueError),
         (verbs, {"shared_receive_queue": "yes"}, TypeError),
         (libfabric, {"retry_count": 1}, TypeError),
     ],

@@ -62,7 +62,6 @@ class Options(NamedTuple):
     server_hostname: str | None = None
     encrypt: bool = True
     traffic_class: int | None = None
-    resolve_timeout: float = RESOLVE_TIMEOUT  # which only `compat.ucx` lets its caller choose
 
     @property
     def uses_tls(self) -> bool:

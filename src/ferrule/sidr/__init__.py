@@ -11,6 +11,7 @@ from ferrule._api.blocking import Listener, Operation
 from ferrule._base.address import AddressLike
 from ferrule._base.options import BACKLOG, CLOSE_TIMEOUT, Buffer
 from ferrule._progress.waiting import check_timeout, finish, perform
+from ferrule._transports.rdma.private_data import Chooser
 from ferrule.sidr import _messenger, _requests
 from ferrule.sidr._protocol import MAX_PAYLOAD, RequestHeader
 
@@ -35,7 +36,7 @@ class Client(_requests.ClientBase):
     """Has at most `quota` requests in progress, and starts the rest in order. For any thread."""
 
     def request(
-        self, address: AddressLike, data: Buffer = b"", *, timeout: float | None = None
+        self, address: AddressLike, data: Buffer | Chooser = b"", *, timeout: float | None = None
     ) -> bytes:
         """Returns the server's reply.
 
@@ -45,7 +46,7 @@ class Client(_requests.ClientBase):
         start = functools.partial(self._start_request, awaited=True)
         return perform[start, (address, data), timeout, None]
 
-    def irequest(self, address: AddressLike, data: Buffer = b"") -> Operation[bytes]:
+    def irequest(self, address: AddressLike, data: Buffer | Chooser = b"") -> Operation[bytes]:
         """Starts a `request`. Cancelling it frees its place in the quota."""
         return Operation(self._start_request(address, data, awaited=False), self)
 

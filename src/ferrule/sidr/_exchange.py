@@ -9,7 +9,9 @@ from ferrule._runtime.reactor import Reactor
 from ferrule._transports.rdma import sidr, starting
 from ferrule._transports.rdma.endpoints import Endpoint
 from ferrule._transports.rdma.listener import RdmaListener
+from ferrule._transports.rdma.private_data import Checked, for_device
 from ferrule._transports.rdma.rdmacm import PortSpace
+from ferrule._transports.rdma.tuning import Tuning
 from ferrule.sidr._protocol import RequestHeader
 
 
@@ -26,12 +28,14 @@ async def request(
     reactor: Reactor,
     address: Address,
     source: Address | None,
-    data: bytes,
+    tuning: Tuning,
+    data: Checked,
     set_step: Callable[[str], None],
 ) -> bytes:
     async def ask_once(endpoint: Endpoint) -> bytes:
         with contextlib.closing(endpoint):
-            return await sidr.ask(endpoint, data)
+            chosen = await for_device(data, endpoint.device.name, RequestHeader.room.connect)
+            return await sidr.ask(endpoint, chosen)
 
     return await starting.dial(
         reactor,
@@ -42,4 +46,5 @@ async def request(
         set_step,
         port_space=PortSpace.UDP,
         scheme=None,
+        tuning=tuning,
     )

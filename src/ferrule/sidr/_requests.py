@@ -13,12 +13,14 @@ from ferrule._base.address import (
 )
 from ferrule._base.errors import Closed
 from ferrule._base.operation import Operation, finished
-from ferrule._base.options import Buffer, check_count, check_private_data
+from ferrule._base.options import RESOLVE_TIMEOUT, Buffer, check_count, check_seconds
 from ferrule._progress.channel import must_not_wait
 from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import get_reactor
 from ferrule._runtime.tasks import Job, Task, submit
 from ferrule._transports import rdma
+from ferrule._transports.rdma.private_data import Checked, Chooser, check
+from ferrule._transports.rdma.tuning import Tuning
 from ferrule.sidr._protocol import RequestHeader
 from ferrule.sidr._quota import Errand, Quota
 
@@ -39,7 +41,14 @@ def start_listen(address: AddressLike, backlog: int) -> Task[Listener[None]]:
 
 
 class ClientBase:
-    def __init__(self, quota: int = QUOTA, *, source: AddressLike | None = None) -> None:
+    def __init__(
+        self,
+        quota: int = QUOTA,
+        *,
+        source: AddressLike | None = None,
+        resolve_timeout: float = RESOLVE_TIMEOUT,
+    ) -> None:
+        self._tuning = Tuning(resolve_timeout=check_seconds("resolve_timeout", resolve_timeout))
         self._source = parse_source(source)
         if self._source and self._source.port:
             raise ValueError(f"source {source!r} has a port, but each request needs its own")
@@ -49,9 +58,11 @@ class ClientBase:
     def __reduce__(self) -> Any:
         raise TypeError("a client cannot be copied or sent to another process")
 
-    def _start_request(self, address: AddressLike, data: Buffer, *, awaited: bool) -> Task[bytes]:
+    def _start_request(
+        self, address: AddressLike, data: Buffer | Chooser, *, awaited: bool
+    ) -> Task[bytes]:
         target = for_rdma(parse_destination(address))
-        payload = check_private_data(data, RequestHeader.room.connect)
+        payload = check(data, RequestHeader.room.connect)
         errand = Errand(
             self._quota.reactor,
             f"waiting for a place in the quota, to ask {target}",
@@ -61,7 +72,7 @@ class ClientBase:
         self._quota.add(errand)
         return errand
 
-    async def _request(self, address: Address, data: bytes, errand: Errand[bytes]) -> bytes:
+    async def _request(self, address: Address, data: Checked, errand: Errand[bytes]) -> bytes:
         if not self._has_device:
             rdma.require()
         from ferrule._transports.rdma import sidr
@@ -71,7 +82,9 @@ class ClientBase:
             sidr.require()
             self._has_device = True
         set_step = functools.partial(setattr, errand, "step")
-        return await _exchange.request(errand.reactor, address, self._source, data, set_step)
+        return await _exchange.request(
+            errand.reactor, address, self._source, self._tuning, data, set_step
+        )
 
     def _start_flush(self) -> Task[None]:
         return self._quota.flush("waiting for earlier requests to end")

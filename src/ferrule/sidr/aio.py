@@ -9,6 +9,7 @@ from ferrule._base.address import AddressLike
 from ferrule._base.options import BACKLOG, CLOSE_TIMEOUT, Buffer
 from ferrule._progress.awaiting import finish
 from ferrule._progress.waiting import check_timeout
+from ferrule._transports.rdma.private_data import Chooser
 from ferrule.sidr import MAX_PAYLOAD, MAX_REPLY, MAX_REQUEST, _messenger, _requests
 
 __all__ = ["MAX_PAYLOAD", "MAX_REPLY", "MAX_REQUEST", "Client", "Messenger", "listen"]
@@ -26,12 +27,12 @@ class Client(_requests.ClientBase):
     """As `ferrule.sidr.Client`, with its calls awaited."""
 
     async def request(
-        self, address: AddressLike, data: Buffer = b"", *, timeout: float | None = None
+        self, address: AddressLike, data: Buffer | Chooser = b"", *, timeout: float | None = None
     ) -> bytes:
         check_timeout(timeout)
         return await finish(self._start_request(address, data, awaited=True), timeout)
 
-    def irequest(self, address: AddressLike, data: Buffer = b"") -> Operation[bytes]:
+    def irequest(self, address: AddressLike, data: Buffer | Chooser = b"") -> Operation[bytes]:
         return Operation(self._start_request(address, data, awaited=False), self)
 
     async def flush(self, *, timeout: float | None = None) -> None:

@@ -183,6 +183,8 @@ def test_request_with_no_usable_fabric_address_is_rejected_and_freed(stage, monk
     def unusable(*args, **facts):
         raise ValueError("no address")
 
+    # An earlier test's connection lingers for a second or two if both of its ends aborted.
+    eventually(lambda: list(manager().owners.values()) == [stage.passive])
     monkeypatch.setattr("ferrule._transports.rdma.endpoints.FabricAddress", unusable)
     monkeypatch.setattr("ferrule._transports.rdma.endpoints.fabric_address", unusable)
     client, answer = stage.dial()

@@ -9,7 +9,7 @@ import pytest
 
 import ferrule
 from ferrule import sidr
-from ferrule._transports.rdma import endpoints
+from ferrule._transports.rdma import endpoints, tuning
 from ferrule._transports.rdma import sidr as transport
 from ferrule._transports.rdma.rdmacm import Event
 from ferrule.sidr import _exchange, aio
@@ -160,6 +160,7 @@ def test_resolving_an_address_or_a_route_has_a_timeout(client, monkeypatch):
         handle(endpoint, event, report)
 
     handle = endpoints.Endpoint.handle
+    monkeypatch.setattr(tuning, "ROUTE_TRIES", 1)  # the kernel, which has its route, takes no more
     monkeypatch.setattr(endpoints.Endpoint, "handle", time_out)
     with pytest.raises(ferrule.PeerLost, match=r"resolving the route.*timed out"):
         client.request(NOBODY, timeout=PATIENCE)
@@ -180,9 +181,9 @@ def test_a_thousand_requests_keep_to_their_quota_start_in_order_and_all_end(list
         in_progress.discard(id)
         real_destroy(manager, id)
 
-    def request(reactor, address, source, data, set_step):
+    def request(reactor, address, source, choices, data, set_step):
         started.append(int(data))
-        return real_request(reactor, address, source, data, set_step)
+        return real_request(reactor, address, source, choices, data, set_step)
 
     def serve():
         queued.wait(PATIENCE)

@@ -3,7 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import os
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,7 +19,7 @@ from ferrule._transports.rdma import endpoints, verbs, xrc
 from ferrule._transports.rdma.rdmacm import PortSpace
 from ferrule.compat import libfabric
 from ferrule.compat.libfabric import aio
-from ferrule.compat.libfabric._xrc import negotiation, sharing
+from ferrule.compat.libfabric._xrc import inboxes, negotiation, sharing
 from ferrule.compat.libfabric._xrc.protocol import Fields
 from tests.rdma import xrc_checks
 from tests.rdma.guest import sidr_support
@@ -25,6 +28,7 @@ from tests.rdma.guest.sidr_support import ask_bare, losing, open_ids, packets_dr
 from tests.rdma.guest.support import (
     PATIENCE,
     PROVIDER,
+    SCRATCH,
     A,
     B,
     call,
@@ -79,6 +83,7 @@ class Stage:
 def imitated(monkeypatch, tmp_path):
     monkeypatch.setenv(sharing.DOMAIN_VARIABLE, str(tmp_path / "domain"))
     monkeypatch.setattr(sharing, "SHARING_PATIENCE", PATIENCE)
+    monkeypatch.setattr(inboxes, "SWEEP_INTERVAL", 0.05)
     for name in ("supports", "XrcDomain", "ReceiveQueue", "SendingPair", "TargetPair"):
         monkeypatch.setattr(xrc, name, getattr(stand_ins, name))
     yield
@@ -90,6 +95,17 @@ def imitated(monkeypatch, tmp_path):
 def stage(imitated, monkeypatch):
     with contextlib.ExitStack() as stack:
         yield Stage(stack, monkeypatch)
+
+
+@rxe
+@pytest.mark.timeout(400)
+def test_real_bindings_carry_messages_to_the_right_connection(tmp_path):
+    preload = f"{os.environ.get('LD_PRELOAD', '')} {SCRATCH}/xrc_on_rc.so"
+    settings = {"LD_PRELOAD": preload, sharing.DOMAIN_VARIABLE: str(tmp_path / "domain")}
+    command = [sys.executable, "-m", "tests.rdma.guest.xrc_data_path"]
+    run = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert re.search(r"[1-9]\d* sends, 0 objects left", run.stderr)
 
 
 def test_device_without_xrc_is_named():

@@ -107,6 +107,11 @@ def _obstacle(*, software: bool) -> str | None:
         )
         missing = _missing_libraries() if software else None
         return f"{reason}. Also, {missing}" if missing else reason
+    if not (names := [name for name in names if not _is_efa(name)]):
+        return (
+            f"{', '.join(sysfs.names())}: AWS's EFA has no reliable connected queue pairs and no "
+            "connection manager; use TCP"
+        )
     if not software and all(map(sysfs.is_software, names)):
         return sysfs.software_passed_over(", ".join(names))
     if not os.path.exists("/dev/infiniband/rdma_cm"):
@@ -115,6 +120,10 @@ def _obstacle(*, software: bool) -> str | None:
             "or pass /dev/infiniband into the container"
         )
     return _missing_libraries()
+
+
+def _is_efa(name: str) -> bool:
+    return os.path.basename(os.path.realpath(f"{sysfs.DEVICES}/{name}/device/driver")) == "efa"
 
 
 def _missing_libraries() -> str | None:

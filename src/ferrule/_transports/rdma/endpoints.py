@@ -26,14 +26,34 @@ from ferrule._protocol.rdma_headers import Header
 from ferrule._runtime.reactor import Closable, ClosableT, Reactor, log
 from ferrule._runtime.tasks import Task, outcome
 from ferrule._runtime.throttle import ThrottledWarning
-from ferrule._transports.rdma import cm, sockaddr
+from ferrule._transports.rdma import cm, sockaddr, sysfs
 from ferrule._transports.rdma.fabric_address import FabricAddress, fabric_address
 from ferrule._transports.rdma.manager import Manager
-from ferrule._transports.rdma.rdmacm import Call, Cause, Event, Machine, PortSpace, State
-from ferrule._transports.rdma.tuning import ACK_TIMEOUT, DEFAULT_TUNING, Tuning
+from ferrule._transports.rdma.monitor import Monitor
+from ferrule._transports.rdma.paths import Paths
+from ferrule._transports.rdma.rdmacm import (
+    Call,
+    Cause,
+    Event,
+    Machine,
+    PortSpace,
+    State,
+    iwarp_status,
+)
+from ferrule._transports.rdma.tuning import (
+    ACK_TIMEOUT,
+    ACK_TIMEOUT_IN_SOFTWARE,
+    DEFAULT_TUNING,
+    Tuning,
+)
 from ferrule._transports.rdma.verbs import Device, QueuePair
 
 _NO_DEVICE = "`rdma link` shows the interfaces that have one, so use an address of theirs"
+# The kernel's backlog counts events that are still unread, and cannot tell a client to ask again.
+# iWARP sets memory aside for each place, and Linux gives no more than this by default.
+_KERNEL_BACKLOG = 1024
+# After a bond's failover, its address may take a moment to reach the other port.
+RELISTEN_TRIES, RELISTEN_DELAY = 50, 0.2
 
 
 class Holder:
@@ -117,8 +137,9 @@ class Holder:
         if self.tuning.traffic_class is not None:
             self.id.set_traffic_class(self.tuning.traffic_class)
         if self.machine.port_space is PortSpace.TCP:
+            software = self.device_name and sysfs.is_software(self.device_name)
             with contextlib.suppress(OSError):  # an old kernel keeps its own
-                self.id.set_ack_timeout(ACK_TIMEOUT)
+                self.id.set_ack_timeout(ACK_TIMEOUT_IN_SOFTWARE if software else ACK_TIMEOUT)
 
     def _note_local_side(self) -> None:
         self.device_name = self.id.device_name
@@ -164,14 +185,40 @@ class Passive(Holder):
         """Set `on_request` before this turn of the service thread ends."""
         self._begin(Call.LISTEN)
         self._version_warning = ThrottledWarning()
+        self._backlog = min(max(backlog, _KERNEL_BACKLOG), 65535)
         try:
-            self._tune()
-            self.id.listen(min(backlog, 65535))
+            self._listen()
         except OSError as error:
             raise _bind_error(error, self.local_address) from None
+
+    def _listen(self) -> None:
+        self._tune()
+        self.id.listen(self._backlog)
         self._note_local_side()
 
+    def _listen_again(self, packed: bytes, tries: int) -> None:
+        """An id stays with the port that it was bound to, so this takes a new one."""
+        if self.error:
+            return
+        try:
+            old, self.id = self.id, self.manager.create_id(self, self.machine.port_space)
+            self.manager.destroy_id(old)
+            self.id.bind(packed)
+            self._listen()
+        except OSError as error:
+            log.info("cannot listen again at %s: %s", self.local_address, error)
+            if tries > 1:
+                again = functools.partial(self._listen_again, packed, tries - 1)
+                self.reactor.call_later(RELISTEN_DELAY, again)
+            else:
+                self.end(Cause.ADDRESS_CHANGED)
+        else:
+            log.info("listening again at %s, on %s", self.local_address, self.device_name)
+
     def handle(self, event: Event, report: cm.Report) -> None:
+        if event is Event.ADDR_CHANGE and self.machine.state is State.LISTENING:
+            self._listen_again(self.id.local_address, RELISTEN_TRIES)
+            return
         if report.request is None:
             super().handle(event, report)
             return
@@ -214,6 +261,8 @@ class Endpoint(Holder):
     _dialing = False  # on iWARP, where destroying the id would block until the answer
     _in_call = False  # a thread is using the id
     _ethernet: bool
+    _monitor: Monitor | None = None
+    _fault = ""  # in the device's words
 
     def hold(self, resource: ClosableT) -> ClosableT:
         """Has `close` close this, before whatever was held earlier."""
@@ -224,6 +273,8 @@ class Endpoint(Holder):
         """Readies the queue pair for posting receives, and later connects it."""
         self.pair = pair
         self._attempt(self.id.move, pair, cm.INIT)
+        self._monitor, self._number = self.manager.monitor(self.device.name), pair.number
+        self._monitor.on_fault[self._number] = self._pair_failed
         return pair
 
     async def resolve(
@@ -238,14 +289,13 @@ class Endpoint(Holder):
         if source:
             self.bind(sockaddr.pack(source))
         self._begin(Call.RESOLVE)
-        self._attempt(self._tune)
         resolve_address = functools.partial(self.id.resolve_address, sockaddr.pack(address))
         self._start_resolving(resolve_address, self.tuning.address_timeouts())
         await self._leave(State.RESOLVING_ADDRESS)
         self._note_device()
+        self._attempt(self._tune)
         set_step(f"resolving the route to {address}")
-        self._start_resolving(self.id.resolve_route, self.tuning.route_timeouts())
-        await self._leave(State.RESOLVING_ROUTE)
+        await self._resolve_route()
         set_step(f"waiting for {address} to accept")
 
     async def connect(self, private_data: bytes, parameters: cm.Parameters) -> bytes:
@@ -270,8 +320,8 @@ class Endpoint(Holder):
         self._begin(Call.CONFIRM)
 
     def take_request(self, report: cm.Report) -> None:
-        self._tune()
         self._note_device()
+        self._tune()
         self._note_peer(report)
         self.private_data = self.header.unpack(report.data, self.peer_address)
 
@@ -324,6 +374,10 @@ class Endpoint(Holder):
             return
         if self.machine.state is State.CONNECTING:
             self.raw_private_data = report.data
+            if event is Event.REJECTED and self.device.iwarp:
+                software = sysfs.is_software(self.device.name)
+                status = iwarp_status(report.status, has_data=bool(report.data), software=software)
+                report = report._replace(status=status)
         if self._dialing:
             self._dialing = False
             if self.closed:
@@ -335,6 +389,23 @@ class Endpoint(Holder):
         for resource in self._held:
             if isinstance(resource, QueuePair):
                 resource.disown()
+
+    async def _resolve_route(self) -> None:
+        paths, way = self.reactor.service(Paths), (self.local_address.host, self.peer_address.host)
+        # On Ethernet the kernel asks nobody.
+        reuses = self.machine.port_space is PortSpace.UDP and not self._ethernet
+        record = paths.find(way) if reuses else None
+        if record:
+            self._attempt(self.id.take_route, record)
+        else:
+            self._start_resolving(self.id.resolve_route, self.tuning.route_timeouts())
+        await self._leave(State.RESOLVING_ROUTE)
+        if reuses and not record and not self.error and (record := self.id.path_record()):
+            paths.keep(way, record)
+
+    def _pair_failed(self, fault: str) -> None:
+        self._fault = fault
+        self.end(Cause.PAIR_FAILED)
 
     def _start_resolving(self, resolve: Callable[[int], None], timeouts: list[int]) -> None:
         self._resolve, self._timeouts = resolve, timeouts
@@ -451,6 +522,8 @@ class Endpoint(Holder):
             return self.header.refusal(report.data, peer)
         if cause is Cause.CLOSED:
             return Closed(f"the connection to {peer} is closed")
+        if cause is Cause.PAIR_FAILED:
+            return PeerLost(f"lost the connection to {peer}: {cause.value} ({self._fault})")
         if cause in _FAILED_CALL.values() and -status in _NO_DEVICE_CODES:
             return TransportUnavailable(
                 f"while {before.value}, found no RDMA device that reaches {peer}; {_NO_DEVICE}"
@@ -473,6 +546,10 @@ class Endpoint(Holder):
         if self._dialing or self._in_call:
             return
         held, self._held, self.pair = self._held, (), None
+        monitor, self._monitor = self._monitor, None
+        # A queue pair that is not held may have gone, and another may have its number.
+        if monitor and monitor.on_fault.get(self._number) == self._pair_failed:
+            del monitor.on_fault[self._number]
         # The id goes first, since an iWARP driver keeps a queue pair for as long as an id uses it.
         super()._free()
         for resource in held:

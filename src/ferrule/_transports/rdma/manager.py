@@ -4,12 +4,14 @@ Get it with `reactor.service(Manager)`. Everything here is for the service threa
 """
 
 import errno
+import functools
 import weakref
 from typing import Protocol
 
 from ferrule._base.errors import TransportUnavailable
 from ferrule._runtime.reactor import READABLE, Reactor, Timer, log
-from ferrule._transports.rdma import cm, sysfs
+from ferrule._transports.rdma import cm, fork_check, sysfs
+from ferrule._transports.rdma.monitor import Monitor
 from ferrule._transports.rdma.rdmacm import Cause, Event, PortSpace
 from ferrule._transports.rdma.verbs import Device
 
@@ -38,10 +40,11 @@ class Manager:
         self.owners: dict[int, Owner] = {}
         self._channel: cm.EventChannel | None = None
         self._devices: weakref.WeakValueDictionary[str, Device] = weakref.WeakValueDictionary()
-        self._recent_devices: set[Device] = set()  # opening one is slow, so each lingers a little
+        self._monitors: dict[str, Monitor] = {}
         self._present: set[str] = set()
         self._device_check: Timer | None = None
         reactor.resources.add(self)
+        fork_check.warn_at_first_fork()
 
     def create_id(self, owner: Owner, port_space: PortSpace) -> cm.Id:
         channel = self._channel or self._open()
@@ -69,14 +72,21 @@ class Manager:
         device = self._devices.get(name)
         if device is None:
             device = self._devices[name] = Device(name)
-        self._recent_devices.add(device)
+        if name not in self._monitors:
+            failed = functools.partial(self._lose_device, name, Cause.DEVICE_FAILED)
+            self._monitors[name] = Monitor(self.reactor, device, failed)
         return device
+
+    def monitor(self, name: str) -> Monitor:
+        self.device(name)
+        return self._monitors[name]
 
     def close(self, cause: Cause = Cause.CLOSED) -> None:
         """Ends every id. The channel goes with the last, when its user has let go of it."""
         for owner in list(self.owners.values()):
             owner.end(cause)
-        self._recent_devices.clear()
+        while self._monitors:
+            self._monitors.popitem()[1].close()
 
     def shutdown(self) -> None:
         """At exit connections are still closing cleanly, and the kernel frees what is left."""
@@ -130,21 +140,38 @@ class Manager:
             return
         owner = self.owners[report.handle]
         if event is Event.DEVICE_REMOVAL and owner.device_name:
-            self._devices.pop(owner.device_name, None)  # its name may come back
+            self._forget_device(owner.device_name)
         owner.handle(event, report)
+
+    def _forget_device(self, name: str) -> None:
+        self._devices.pop(name, None)  # its name may come back
+        if monitor := self._monitors.pop(name, None):
+            monitor.close()
+
+    def _lose_device(self, name: str, cause: Cause) -> None:
+        self._forget_device(name)
+        for owner in list(self.owners.values()):
+            if owner.device_name == name:
+                owner.end(cause)
+
+    def _close_unused_devices(self) -> None:
+        """Opening one is slow, so each lingers until this is called."""
+        used = {owner.device_name for owner in self.owners.values()}
+        for name, monitor in list(self._monitors.items()):
+            if name not in used and not monitor.on_last_receive:
+                self._monitors.pop(name).close()
 
     def _check_devices(self) -> None:
         """Removing a software device waits for every process that ever used it, and the kernel
         tells only those that have an id on it, and only if its modules loaded in a lucky order."""
         self._device_check = self.reactor.call_later(DEVICE_CHECK_INTERVAL, self._check_devices)
-        self._recent_devices.clear()
+        self._close_unused_devices()
         try:
             before, self._present = self._present, sysfs.usable_names()
         except OSError as error:
             log.info("cannot look for removed RDMA devices just now: %s", error)
             return
         if gone := before - self._present:
-            for owner in list(self.owners.values()):
-                if owner.device_name in gone:
-                    owner.end(Cause.DEVICE_REMOVED)
+            for name in gone:
+                self._lose_device(name, Cause.DEVICE_REMOVED)
             cm.forget_removed_devices()

@@ -26,13 +26,12 @@ from ferrule._runtime.tasks import Task
 from ferrule._transports.rdma import sysfs, verbs
 from ferrule._transports.rdma.endpoints import Endpoint
 from ferrule._transports.rdma.rdmacm import Cause
-from ferrule._transports.rdma.receives import Receives
+from ferrule._transports.rdma.receives import SENT, Drain, Receives
 
 SEND_DEPTH = 16
 _SLOT_SIZE = 1024  # anything larger is registered for as long as it is in flight
 _PIECE_SIZE = 512 << 10  # of a read or a write
 _MESSAGE_OVERHEAD = 128
-_OUTGOING = 1 << 32  # a ticket that is no receive slot
 _FLUSH_PATIENCE = 1.0
 
 # Statuses of a completion.
@@ -87,7 +86,12 @@ class PlainConnection:
         self._pair = pair = verbs.QueuePair(
             domain, SEND_DEPTH, receives.depth, shared=receives.queue
         )
-        endpoint.attach(endpoint.hold(pair))
+        if receives.queue is None:
+            endpoint.hold(pair)
+        else:
+            monitor = endpoint.manager.monitor(endpoint.device.name)
+            endpoint.hold(Drain(self.reactor, monitor, pair, receives))
+        endpoint.attach(pair)
         if receives.queue is None:
             for slot in range(receives.depth):
                 receives.post(slot, pair)
@@ -216,7 +220,7 @@ class PlainConnection:
         self._posted.append(Posted(work, memory, offset))
         try:
             source = memory or self._slot_memory
-            self._pair.post(_OUTGOING, work.opcode, source, offset, size, work.address, work.key)
+            self._pair.post(SENT, work.opcode, source, offset, size, work.address, work.key)
         except OSError:
             self._flushed()
 
@@ -235,13 +239,13 @@ class PlainConnection:
     def _reap(self) -> OSError | None:
         failure = None
         for ticket, status, length in self._pair.poll() if self._pair else ():
-            if ticket != _OUTGOING:
+            if ticket != SENT:
                 self._unposted.append(ticket)
             if status == _FLUSHED:
                 self._flushed()
             elif status:
-                failure = failure or self._explain(status, ticket != _OUTGOING)
-            elif ticket == _OUTGOING:
+                failure = failure or self._explain(status, ticket != SENT)
+            elif ticket == SENT:
                 self._finish(self._posted.popleft())
             else:
                 self._deliver(ticket, length)
@@ -341,8 +345,12 @@ class PlainConnection:
             else:
                 closer.fail(error)
 
+    def _lasting_queue(self) -> verbs.QueuePair | verbs.SharedQueue | None:
+        """Where receives go that have to outlast the connection."""
+        return self._receives.queue if self._receives else None
+
     def _return_shared_slots(self) -> None:
-        if self._receives and self._receives.queue:
+        if self._receives and (queue := self._lasting_queue()):
             with contextlib.suppress(OSError):  # the device has gone
                 while self._unposted:
-                    self._receives.post(self._unposted.pop(), self._receives.queue)
+                    self._receives.post(self._unposted.pop(), queue)

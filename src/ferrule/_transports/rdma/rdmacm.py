@@ -57,9 +57,12 @@ class Cause(enum.Enum):
     UNREACHABLE = "it is unreachable, or did not answer in the time that the fabric allows"
     NOBODY_LISTENING = "nobody is listening"
     REJECTED = "it rejected the request"
+    STALE = "it still has an earlier connection with this queue pair's number"
     RESET = "it reset the connection"
     DISCONNECTED = "it disconnected"
     DEVICE_REMOVED = "the RDMA device was removed"
+    DEVICE_FAILED = "the RDMA device failed"
+    PAIR_FAILED = "the RDMA device stopped the queue pair"
     ADDRESS_CHANGED = "the local address moved to another RDMA device"
     CHANNEL_FAILED = "RDMA events cannot be read, as happens when a process changes its user"
     CLOSED = "it was closed on this side"
@@ -104,12 +107,23 @@ FAILURES = {
 # The status of a refusal: InfiniBand's reasons are positive, and iWARP's are negated errnos.
 REFUSALS = {
     (PortSpace.TCP, Event.REJECTED, 8): Cause.NOBODY_LISTENING,
+    (PortSpace.TCP, Event.REJECTED, 10): Cause.STALE,
     (PortSpace.TCP, Event.REJECTED, 28): Cause.REJECTED,
-    (PortSpace.TCP, Event.REJECTED, -errno.ECONNREFUSED): Cause.NOBODY_LISTENING,
-    (PortSpace.TCP, Event.REJECTED, -errno.ECONNRESET): Cause.REJECTED,
+    (PortSpace.TCP, Event.REJECTED, -errno.ECONNREFUSED): Cause.REJECTED,
+    (PortSpace.TCP, Event.REJECTED, -errno.ECONNRESET): Cause.NOBODY_LISTENING,
     (PortSpace.UDP, Event.UNREACHABLE, 1): Cause.NOBODY_LISTENING,
     (PortSpace.UDP, Event.UNREACHABLE, 2): Cause.REJECTED,
 }
+
+
+def iwarp_status(status: int, *, has_data: bool, software: bool) -> int:
+    """The status of a refusal, as irdma and cxgb4 give it.
+
+    Soft-iWARP calls a reject a reset, and fails the call itself if nobody is listening.
+    """
+    if status == -errno.ECONNRESET and (has_data or software):
+        return -errno.ECONNREFUSED
+    return status
 
 
 class Machine:

@@ -4,8 +4,12 @@ import contextlib
 import mmap
 
 from ferrule._base.errors import TransportUnavailable
-from ferrule._runtime.reactor import Reactor
-from ferrule._transports.rdma import verbs
+from ferrule._runtime.reactor import Reactor, Timer
+from ferrule._transports.rdma import sysfs, verbs
+from ferrule._transports.rdma.monitor import Monitor
+
+SENT = 1 << 32  # a ticket that is no receive slot
+DRAIN_PATIENCE = 1.0  # for a driver that does not report the last receive
 
 
 class Receives:
@@ -42,11 +46,65 @@ class Receives:
         start = slot * self.size
         return bytearray(self._buffer[start : start + length])
 
+    def revoke(self) -> None:
+        """Frees the memory, so that a message for a receive that is still posted fails."""
+        self._memory.close()
+        self._buffer.release()
+
     def close(self) -> None:
         self.users -= 1
         if not self.users:
             self._undo.close()
             self._buffer.release()
+
+
+class Drain:
+    """Closes a queue pair of a shared queue, and posts again the receives that it had taken.
+
+    An adapter flushes those some time after the pair is halted, and says when it has done so.
+    Destroying the pair before that would lose them for all the others.
+    """
+
+    def __init__(
+        self, reactor: Reactor, monitor: Monitor, pair: verbs.QueuePair, receives: Receives
+    ) -> None:
+        self._reactor, self._monitor, self._pair, self._receives = reactor, monitor, pair, receives
+        # The software devices flush as they halt, and need not report it.
+        self._drained = sysfs.is_software(monitor.name)
+        self._timer: Timer | None = None
+        receives.users += 1
+        reactor.resources.add(self)
+        monitor.on_last_receive[pair.number] = self._last_receive
+
+    def close(self) -> None:
+        self._pair.halt()
+        if self._drained:
+            self._finish()
+        else:
+            self._timer = self._reactor.call_later(DRAIN_PATIENCE, self._finish)
+
+    def shutdown(self) -> None:
+        """At exit nobody needs the receives."""
+
+    def disown(self) -> None:
+        self._pair.disown()
+
+    def _last_receive(self) -> None:
+        self._drained = True
+        if self._timer:
+            self._timer.cancel()
+            self._finish()
+
+    def _finish(self) -> None:
+        assert self._receives.queue is not None
+        del self._monitor.on_last_receive[self._pair.number]
+        self._reactor.resources.discard(self)
+        with contextlib.suppress(OSError):  # the device has gone
+            for ticket, _, _ in self._pair.poll():
+                if ticket != SENT:
+                    self._receives.post(ticket, self._receives.queue)
+        self._pair.close()
+        self._receives.close()
 
 
 class SharedReceives:

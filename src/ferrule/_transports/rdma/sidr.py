@@ -10,8 +10,7 @@ from ferrule._transports.rdma import cm, starting, sysfs
 from ferrule._transports.rdma.endpoints import Endpoint, Passive
 from ferrule._transports.rdma.rdmacm import PortSpace
 
-# The kernel's counts events that are still unread, and cannot tell the client to ask again.
-_KERNEL_BACKLOG = 65535
+_KERNEL_BACKLOG = 65535  # all that it gives, since requests come in bursts
 NO_QUEUE_PAIR = cm.Parameters()
 
 

@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 # The kernel picks an iWARP port without looking at TCP's, which Soft-iWARP then has to bind.
 PORT_TRIES = 16
+# A peer that remembers a queue pair's number, as from before a reboot, rejects it and forgets.
+STALE_TRIES = 3
 
 
 async def listen(
@@ -105,14 +107,18 @@ async def reach(
     set_step(f"resolving {address.host}")
     routes = await routes_to(reactor, address, source, set_step)
     delay = math.inf if source and source.port else ATTEMPT_DELAY  # ids cannot share a port
+    stale = 0
     while True:
         route, endpoint = await routes.race(find, Endpoint.close, delay)
         try:
             with closed_on_error(endpoint):
                 return await use(endpoint)
         except OSError as error:
-            # A service-id request with no answer may have been served all the same.
             machine = endpoint.machine
+            if machine.cause is Cause.STALE and (stale := stale + 1) < STALE_TRIES:
+                log.info("asking again: %s", error)
+                continue
+            # A service-id request with no answer may have been served all the same.
             silent = machine.cause is Cause.UNREACHABLE and machine.port_space is PortSpace.TCP
             if not silent and type(error) is not ConnectionRefusedError:
                 raise

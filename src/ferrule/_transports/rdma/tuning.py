@@ -7,6 +7,8 @@ from ferrule._base.options import RESOLVE_TIMEOUT, Options
 # 4.096 µs times two to this power, so 0.54 s: a lost packet is sent again while a cancel waits.
 # Linux 6.1 gives RoCE four times as long. Less would give up on an outage sooner, after 8 tries.
 ACK_TIMEOUT = 17
+# Soft-RoCE waits for a processor, and what it repeats too soon overruns the network's queues.
+ACK_TIMEOUT_IN_SOFTWARE = 18
 ROUTE_TRIES = 3
 # The kernel misses an ARP reply that comes very soon, until the timeout. So the first are short.
 _FIRST_ADDRESS_TIMEOUTS_MS = (20, 100, 400, 1500)
@@ -18,7 +20,7 @@ class Tuning(NamedTuple):
 
     @classmethod
     def of(cls, options: Options) -> "Tuning":
-        return cls(options.traffic_class, options.resolve_timeout)
+        return cls(options.traffic_class)
 
     def address_timeouts(self) -> list[int]:
         """In milliseconds, for each try. Together they make up the timeout."""

@@ -80,7 +80,8 @@ cdef class XrcDomain:
         cdef ibv_xrcd_init_attr attr = ibv_xrcd_init_attr(
             IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, fd, O_CREAT
         )
-        self.xrcd = ibv_open_xrcd(device.context, &attr)
+        with nogil:
+            self.xrcd = ibv_open_xrcd(device.context, &attr)
         if not self.xrcd:
             fail("ibv_open_xrcd")
         self.device = device
@@ -92,7 +93,8 @@ cdef class XrcDomain:
 
     def close(self):
         if self.xrcd and self.device.ours():
-            ibv_close_xrcd(self.xrcd)
+            with nogil:
+                ibv_close_xrcd(self.xrcd)
         self.xrcd = NULL
         self.device = None
 
@@ -102,6 +104,14 @@ cdef int adopt(QueuePair pair, libs.ibv_qp* qp, str call) except -1:
         fail(call)
     pair.qp, pair.number = qp, qp.qp_num
     return 0
+
+
+cdef int create(QueuePair pair, ibv_qp_init_attr_ex* attr) except -1:
+    cdef libs.ibv_context* context = pair.domain.device.context
+    cdef libs.ibv_qp* qp
+    with nogil:  # it waits for the adapter's firmware; taking the GIL again keeps errno
+        qp = ibv_create_qp_ex(context, attr)
+    return adopt(pair, qp, "ibv_create_qp_ex")
 
 
 cdef class ReceiveQueue(QueuePair):
@@ -117,6 +127,7 @@ cdef class ReceiveQueue(QueuePair):
         QueuePair.__init__(self, domain, 0, depth)
 
     def _create(self, _send_depth, int depth, _datagram):
+        cdef libs.ibv_context* context = self.domain.device.context
         cdef ibv_srq_init_attr_ex attr
         cdef SharedQueue queue = SharedQueue.__new__(SharedQueue)
         cdef int code
@@ -130,7 +141,8 @@ cdef class ReceiveQueue(QueuePair):
         )
         attr.srq_type = IBV_SRQT_XRC
         attr.pd, attr.xrcd, attr.cq = self.domain.pd, self.xrc.live(), self.cq
-        queue.srq = ibv_create_srq_ex(self.domain.device.context, &attr)
+        with nogil:
+            queue.srq = ibv_create_srq_ex(context, &attr)
         if not queue.srq:
             fail("ibv_create_srq_ex")
         queue.domain = self.domain
@@ -162,7 +174,7 @@ cdef class SendingPair(QueuePair):
         attr.pd, attr.send_cq = self.domain.pd, self.cq
         attr.cap.max_send_wr = depth
         attr.cap.max_send_sge = 1
-        adopt(self, ibv_create_qp_ex(self.domain.device.context, &attr), "ibv_create_qp_ex")
+        create(self, &attr)
 
     def send(self, uint32_t queue, Memory memory not None, offset, size):
         """A signalled send to the peer's shared receive queue of that number."""
@@ -205,4 +217,4 @@ cdef class TargetPair(QueuePair):
             memset(&fresh, 0, sizeof(fresh))
             fresh.comp_mask = IBV_QP_INIT_ATTR_XRCD
             fresh.qp_type, fresh.xrcd = IBV_QPT_XRC_RECV, self.xrc.live()
-            adopt(self, ibv_create_qp_ex(context, &fresh), "ibv_create_qp_ex")
+            create(self, &fresh)

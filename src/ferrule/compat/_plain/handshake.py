@@ -11,6 +11,7 @@ from ferrule._transports.rdma import cm, starting
 from ferrule._transports.rdma.endpoints import Endpoint
 from ferrule._transports.rdma.listener import RdmaListener
 from ferrule._transports.rdma.plain import PlainConnection
+from ferrule._transports.rdma.private_data import Checked, for_device
 from ferrule._transports.rdma.receives import Receives, SharedReceives
 from ferrule.compat._plain.settings import Settings
 
@@ -23,7 +24,9 @@ async def listen(
             await endpoint.accept(private_data, parameters(settings), settings.handshake_timeout)
         return connection.start()
 
-    passive = await starting.listen(reactor, address, settings.header, backlog, scheme=None)
+    passive = await starting.listen(
+        reactor, address, settings.header, backlog, scheme=None, tuning=settings.tuning
+    )
     return RdmaListener(passive, backlog, accept, PlainConnection.abort)
 
 
@@ -31,18 +34,21 @@ async def connect(
     reactor: Reactor,
     address: Address,
     source: Address | None,
-    private_data: bytes,
+    private_data: Checked,
     settings: Settings,
     set_step: Callable[[str], None],
 ) -> PlainConnection:
     async def ask(endpoint: Endpoint) -> PlainConnection:
+        data = await for_device(private_data, endpoint.device.name, header.room.connect)
         with prepared(endpoint, settings) as connection:
-            await endpoint.connect(private_data, parameters(settings))
+            await endpoint.connect(data, parameters(settings))
             endpoint.confirm()
         return connection.start()
 
     header = settings.header
-    return await starting.dial(reactor, address, source, header, ask, set_step, scheme=None)
+    return await starting.dial(
+        reactor, address, source, header, ask, set_step, scheme=None, tuning=settings.tuning
+    )
 
 
 @contextlib.contextmanager

@@ -12,11 +12,12 @@ from ferrule._base.address import (
     parse_destination,
     parse_source,
 )
-from ferrule._base.options import Buffer, check_count, check_private_data
+from ferrule._base.options import Buffer, check_count
 from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import Reactor, get_reactor
 from ferrule._runtime.tasks import Job, Task
 from ferrule._transports import rdma
+from ferrule._transports.rdma.private_data import Checked, Chooser, check
 from ferrule.compat._plain.settings import Settings
 
 if TYPE_CHECKING:
@@ -35,10 +36,13 @@ def start_listen(
 
 
 def start_connect(
-    address: AddressLike, private_data: Buffer, source: AddressLike | None, settings: Settings
+    address: AddressLike,
+    private_data: Buffer | Chooser,
+    source: AddressLike | None,
+    settings: Settings,
 ) -> "Task[PlainConnection]":
     target, origin = for_rdma(parse_destination(address)), parse_source(source)
-    data = check_private_data(private_data, settings.header.room.connect)
+    data = check(private_data, settings.header.room.connect)
     reactor = get_reactor()
     job: Job[PlainConnection] = Job(
         reactor, f"connecting to {target}", undo=lambda connection: connection.abort()
@@ -62,7 +66,7 @@ async def _connect(
     reactor: Reactor,
     address: Address,
     source: Address | None,
-    private_data: bytes,
+    private_data: Checked,
     settings: Settings,
     set_step: Callable[[str], None],
 ) -> "PlainConnection":

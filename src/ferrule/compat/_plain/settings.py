@@ -4,8 +4,9 @@ import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypedDict
 
-from ferrule._base.options import Options, check_seconds
+from ferrule._base.options import RESOLVE_TIMEOUT, Options, check_seconds, check_traffic_class
 from ferrule._protocol.rdma_headers import Header
+from ferrule._transports.rdma.tuning import Tuning
 
 
 class CommonOptions(TypedDict, total=False):
@@ -14,6 +15,8 @@ class CommonOptions(TypedDict, total=False):
     shared_receive_queue: bool
     max_buffered: int
     handshake_timeout: float
+    resolve_timeout: float
+    traffic_class: int | None
 
 
 class VerbsOptions(CommonOptions, total=False):
@@ -41,6 +44,12 @@ class Settings(NamedTuple):
     rnr_retry_count: int = 7  # for ever
     qp_num: int | None = None
     xrc: bool = False
+    resolve_timeout: float = RESOLVE_TIMEOUT
+    traffic_class: int | None = None
+
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning(self.traffic_class, self.resolve_timeout)
 
 
 _RANGES = {
@@ -72,8 +81,10 @@ def parse(header: Header, given: Mapping[str, Any], known: Mapping[str, object])
     for name, value in given.items():
         if name not in known:
             raise TypeError(f"unknown option {name!r}; the options are {', '.join(known)}")
-        if name == "handshake_timeout":
+        if name in ("handshake_timeout", "resolve_timeout"):
             values[name] = check_seconds(name, value)
+        elif name == "traffic_class":
+            values[name] = None if value is None else check_traffic_class(name, value)
         elif name not in _RANGES:
             if not isinstance(value, bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}")

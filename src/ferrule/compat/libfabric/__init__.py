@@ -6,6 +6,7 @@ from typing import Unpack
 from ferrule._base.address import AddressLike
 from ferrule._base.options import BACKLOG, CONNECT_TIMEOUT, Buffer
 from ferrule._progress.waiting import perform
+from ferrule._transports.rdma.private_data import Chooser
 from ferrule.compat._plain import blocking, opening
 from ferrule.compat._plain.blocking import Listener, Request
 from ferrule.compat.libfabric._header import LibfabricHeader
@@ -37,7 +38,7 @@ def listen(
 def connect(
     address: AddressLike,
     *,
-    private_data: Buffer = b"",
+    private_data: Buffer | Chooser = b"",
     source: AddressLike | None = None,
     timeout: float | None = CONNECT_TIMEOUT,
     **options: Unpack[LibfabricOptions],

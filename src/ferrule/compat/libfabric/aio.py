@@ -6,6 +6,7 @@ from ferrule._base.address import AddressLike
 from ferrule._base.options import BACKLOG, CONNECT_TIMEOUT, Buffer
 from ferrule._progress.awaiting import finish
 from ferrule._progress.waiting import check_timeout
+from ferrule._transports.rdma.private_data import Chooser
 from ferrule.compat._plain import asynchronous, opening
 from ferrule.compat._plain.asynchronous import Listener, Request
 from ferrule.compat.libfabric import MAX_PRIVATE_DATA
@@ -35,7 +36,7 @@ async def listen(
 async def connect(
     address: AddressLike,
     *,
-    private_data: Buffer = b"",
+    private_data: Buffer | Chooser = b"",
     source: AddressLike | None = None,
     timeout: float | None = CONNECT_TIMEOUT,
     **options: Unpack[LibfabricOptions],

@@ -11,6 +11,7 @@ from ferrule._progress.waiting import check_timeout
 from ferrule.compat.ucx._handshake import DEFAULTS
 from ferrule.compat.ucx._hub import Hub
 from ferrule.compat.ucx._interface import EndpointBase, InterfaceBase
+from ferrule.compat.ucx._matching import CONNECT_ATTEMPTS
 
 
 class Endpoint(EndpointBase, AsyncClosing):
@@ -58,8 +59,11 @@ class Interface(InterfaceBase, AwaitedOpening[Hub]):
         *,
         peer_timeout: float = DEFAULTS.peer_timeout,
         handshake_timeout: float = DEFAULTS.handshake_timeout,
+        connect_attempts: int = CONNECT_ATTEMPTS,
     ) -> None:
-        super().__init__(address, peer_timeout, handshake_timeout, asyncio.get_running_loop())
+        super().__init__(
+            address, peer_timeout, handshake_timeout, connect_attempts, asyncio.get_running_loop()
+        )
 
     async def connect(
         self,

@@ -3,9 +3,10 @@
 from ferrule._api import asynchronous
 from ferrule._api.closing import AsyncClosing
 from ferrule._base.address import AddressLike
-from ferrule._base.options import BACKLOG, CLOSE_TIMEOUT, CONNECT_TIMEOUT, Buffer
+from ferrule._base.options import BACKLOG, CLOSE_TIMEOUT, CONNECT_TIMEOUT, RESOLVE_TIMEOUT, Buffer
 from ferrule._progress.awaiting import finish
 from ferrule._progress.waiting import check_timeout
+from ferrule._transports.rdma.private_data import Chooser
 from ferrule.compat.ucx import _handshake
 from ferrule.compat.ucx._handshake import DEFAULTS, ConnectionBase, UcxRequest
 
@@ -61,11 +62,12 @@ async def listen(
 async def connect(
     address: AddressLike,
     *,
-    private_data: Buffer = b"",
+    private_data: Buffer | Chooser = b"",
     source: AddressLike | None = None,
     confirm: bool = True,
     timeout: float | None = CONNECT_TIMEOUT,
     peer_timeout: float = DEFAULTS.peer_timeout,
+    resolve_timeout: float = RESOLVE_TIMEOUT,
 ) -> Connection:
     """Returns a connection once the server at tcp:// or rdma:// has accepted.
 
@@ -73,5 +75,7 @@ async def connect(
     Raises `Rejected`, a plain ConnectionRefusedError if nobody is listening, or `MessageTooLarge`.
     """
     check_timeout(timeout)
-    task = _handshake.start_connect(address, private_data, source, confirm, peer_timeout)
+    task = _handshake.start_connect(
+        address, private_data, source, confirm, peer_timeout, resolve_timeout
+    )
     return Connection(await finish(task, timeout))

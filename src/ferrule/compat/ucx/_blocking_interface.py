@@ -6,6 +6,7 @@ from ferrule._base.options import CLOSE_TIMEOUT, CONNECT_TIMEOUT, Buffer
 from ferrule._progress.waiting import check_timeout, finish
 from ferrule.compat.ucx._handshake import DEFAULTS
 from ferrule.compat.ucx._interface import EndpointBase, InterfaceBase
+from ferrule.compat.ucx._matching import CONNECT_ATTEMPTS
 
 
 class Endpoint(EndpointBase, Closing):
@@ -71,8 +72,9 @@ class Interface(InterfaceBase, Closing):
         *,
         peer_timeout: float = DEFAULTS.peer_timeout,
         handshake_timeout: float = DEFAULTS.handshake_timeout,
+        connect_attempts: int = CONNECT_ATTEMPTS,
     ) -> None:
-        super().__init__(address, peer_timeout, handshake_timeout, None)
+        super().__init__(address, peer_timeout, handshake_timeout, connect_attempts, None)
         finish(self._opening, None)
 
     def connect(

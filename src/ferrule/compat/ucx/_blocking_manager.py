@@ -5,8 +5,9 @@ import functools
 from ferrule._api import blocking
 from ferrule._api.closing import Closing
 from ferrule._base.address import AddressLike
-from ferrule._base.options import BACKLOG, CLOSE_TIMEOUT, CONNECT_TIMEOUT, Buffer
+from ferrule._base.options import BACKLOG, CLOSE_TIMEOUT, CONNECT_TIMEOUT, RESOLVE_TIMEOUT, Buffer
 from ferrule._progress.waiting import check_timeout, finish, perform
+from ferrule._transports.rdma.private_data import Chooser
 from ferrule.compat.ucx import _handshake
 from ferrule.compat.ucx._handshake import DEFAULTS, ConnectionBase, UcxRequest
 
@@ -61,16 +62,17 @@ def listen(
 def connect(
     address: AddressLike,
     *,
-    private_data: Buffer = b"",
+    private_data: Buffer | Chooser = b"",
     source: AddressLike | None = None,
     confirm: bool = True,
     timeout: float | None = CONNECT_TIMEOUT,
     peer_timeout: float = DEFAULTS.peer_timeout,
+    resolve_timeout: float = RESOLVE_TIMEOUT,
 ) -> Connection:
     """Returns a connection once the server at tcp:// or rdma:// has accepted.
 
     With `confirm=False` the server waits until the caller has read its data and calls `confirm`.
     Raises `Rejected`, a plain ConnectionRefusedError if nobody is listening, or `MessageTooLarge`.
     """
-    arguments = address, private_data, source, confirm, peer_timeout
+    arguments = address, private_data, source, confirm, peer_timeout, resolve_timeout
     return perform[_handshake.start_connect, arguments, timeout, Connection]

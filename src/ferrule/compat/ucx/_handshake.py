@@ -10,11 +10,13 @@ from ferrule._base.address import (
     parse_source,
 )
 from ferrule._base.operation import Operation, finished
-from ferrule._base.options import Buffer, Options, check_count, check_private_data, check_seconds
+from ferrule._base.options import Buffer, Options, check_count, check_seconds
 from ferrule._runtime.listening import Listener, PendingRequest
 from ferrule._runtime.reactor import get_reactor
 from ferrule._runtime.tasks import Job, Task
 from ferrule._transports.rdma.fabric_address import FabricAddress
+from ferrule._transports.rdma.private_data import Chooser, check
+from ferrule._transports.rdma.tuning import Tuning
 from ferrule.compat.ucx._managers import manager_for
 from ferrule.compat.ucx._session import Session, SessionRequest
 
@@ -46,18 +48,20 @@ def start_listen(address: AddressLike, backlog: int, options: Options) -> Task[L
 
 def start_connect(
     address: AddressLike,
-    private_data: Buffer,
+    private_data: Buffer | Chooser,
     source: AddressLike | None,
     confirm: bool,
     peer_timeout: float,
+    resolve_timeout: float,
 ) -> Task[Session]:
     target, origin = parse_destination(address), parse_source(source)
     manager, options = manager_for(target), parse_timeouts(peer_timeout, DEFAULTS.handshake_timeout)
-    data = check_private_data(private_data, manager.MAX_PRIVATE_DATA)
+    tuning = Tuning(resolve_timeout=check_seconds("resolve_timeout", resolve_timeout))
+    data = check(private_data, manager.MAX_PRIVATE_DATA)
     reactor = get_reactor()
 
     async def connect() -> Session:
-        session = await manager.dial(reactor, target, options, data, origin, set_step)
+        session = await manager.dial(reactor, target, options, tuning, data, origin, set_step)
         if confirm:
             session.confirm_now()
         return session

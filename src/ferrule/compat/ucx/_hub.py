@@ -30,7 +30,7 @@ _IN_HANDSHAKE = (State.WAITING_MAGIC, State.ACCEPTING)
 
 
 def open_hub(
-    address: AddressLike, options: Options, loop: "asyncio.AbstractEventLoop | None"
+    address: AddressLike, options: Options, attempts: int, loop: "asyncio.AbstractEventLoop | None"
 ) -> Task["Hub"]:
     parsed = parse_address(address)
     if parsed.scheme not in (None, "tcp"):
@@ -42,7 +42,7 @@ def open_hub(
         for other in others:  # UCX's peers know each other by one address
             other.close()
         try:
-            return Hub(reactor, sock, options, loop)
+            return Hub(reactor, sock, options, attempts, loop)
         except BaseException:
             sock.close()
             raise
@@ -72,6 +72,7 @@ class Hub:
         reactor: Reactor,
         sock: socket.socket,
         options: Options,
+        attempts: int,
         loop: "asyncio.AbstractEventLoop | None",
     ) -> None:
         self.address = sockets.address_of(sock.getsockname())
@@ -83,7 +84,7 @@ class Hub:
         own = Sockaddr.of(self.address.host, self.address.port)
         self.device_address, self.iface_address = _device_address(own), frames.pack_iface(own)
         self.reactor, self.options = reactor, options
-        self.matcher = Matcher(own, self)
+        self.matcher = Matcher(own, self, attempts)
         self.handlers = Handlers(reactor, loop, on_room=self._resume_reading)
         self.senders: set[Sender] = set()
         self.closed = False

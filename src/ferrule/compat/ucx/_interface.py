@@ -4,7 +4,7 @@ import weakref
 from typing import TYPE_CHECKING
 
 from ferrule._base.address import Address, AddressLike
-from ferrule._base.options import CLOSE_TIMEOUT
+from ferrule._base.options import CLOSE_TIMEOUT, check_count
 from ferrule._progress import waiting
 from ferrule._runtime.handlers import Handler
 from ferrule._runtime.tasks import Task
@@ -23,10 +23,12 @@ class InterfaceBase:
         address: AddressLike,
         peer_timeout: float,
         handshake_timeout: float,
+        connect_attempts: int,
         loop: "asyncio.AbstractEventLoop | None",
     ) -> None:
         options = parse_timeouts(peer_timeout, handshake_timeout)
-        self._opening = open_hub(address, options, loop)
+        attempts = check_count("connect_attempts", connect_attempts)
+        self._opening = open_hub(address, options, attempts, loop)
         weakref.finalize(self, self._opening.reactor.call_soon, _drop, self._opening).atexit = False
 
     @property

@@ -7,6 +7,8 @@ from ferrule._base.address import Address
 from ferrule._base.options import Options
 from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import Reactor
+from ferrule._transports.rdma.private_data import Checked
+from ferrule._transports.rdma.tuning import Tuning
 from ferrule.compat.ucx import _rdmacm, _sockcm
 from ferrule.compat.ucx._session import Session
 
@@ -24,7 +26,8 @@ class Manager(Protocol):
         reactor: Reactor,
         address: Address,
         options: Options,
-        private_data: bytes,
+        tuning: Tuning,
+        private_data: Checked,
         source: Address | None,
         set_step: Callable[[str], None],
     ) -> Session:

@@ -26,7 +26,7 @@ from ferrule.compat.ucx._frames import (
 
 log = logging.getLogger("ferrule")
 
-MAX_ATTEMPTS = 25
+CONNECT_ATTEMPTS = 25
 
 
 class State(enum.Enum):
@@ -98,9 +98,10 @@ class Driver(Protocol):
 
 
 class Matcher:
-    def __init__(self, address: Sockaddr, driver: Driver) -> None:
+    def __init__(self, address: Sockaddr, driver: Driver, attempts: int = CONNECT_ATTEMPTS) -> None:
         self.address = address
         self.driver = driver
+        self.attempts = attempts
         self._numbers: Counter[Sockaddr] = Counter()
         self._next_key = 3
         self._by_pair: dict[tuple[Sockaddr, int], Endpoint] = {}
@@ -183,11 +184,11 @@ class Matcher:
         endpoint = wire.endpoint
         if endpoint is None or endpoint.ended or wire.state is not State.WAITING_ACK:
             self.broke(wire, PeerLost(f"lost the connection to {wire.peer}: {reason}"))
-        elif endpoint.attempts < MAX_ATTEMPTS:
+        elif endpoint.attempts < self.attempts:
             self._close_wire(wire)
             self._dial(endpoint)
         else:
-            what = f"it dropped all {MAX_ATTEMPTS} attempts; check that it speaks UCX's TCP"
+            what = f"it dropped all {self.attempts} attempts; check that it speaks UCX's TCP"
             self.broke(wire, TimeoutError(f"timed out connecting to {wire.peer}: {what}"))
 
     def received(self, wire: Wire, frame: Frame) -> None:

@@ -7,6 +7,8 @@ from ferrule._base.options import Options
 from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import Reactor
 from ferrule._transports import rdma
+from ferrule._transports.rdma.private_data import Checked
+from ferrule._transports.rdma.tuning import Tuning
 from ferrule._transports.rdma.ucx_header import UcxHeader
 from ferrule.compat.ucx._session import Session
 
@@ -26,11 +28,12 @@ async def dial(
     reactor: Reactor,
     address: Address,
     options: Options,
-    private_data: bytes,
+    tuning: Tuning,
+    private_data: Checked,
     source: Address | None,
     set_step: Callable[[str], None],
 ) -> Session:
     rdma.require()
     from ferrule.compat.ucx import _rdmacm_session
 
-    return await _rdmacm_session.dial(reactor, address, private_data, source, set_step)
+    return await _rdmacm_session.dial(reactor, address, tuning, private_data, source, set_step)

@@ -9,7 +9,9 @@ from ferrule._runtime.reactor import Reactor
 from ferrule._transports.rdma import cm, starting, verbs
 from ferrule._transports.rdma.endpoints import Endpoint
 from ferrule._transports.rdma.listener import RdmaListener, RdmaRequest
+from ferrule._transports.rdma.private_data import Checked, for_device
 from ferrule._transports.rdma.rdmacm import Cause
+from ferrule._transports.rdma.tuning import Tuning
 from ferrule._transports.rdma.ucx_header import UcxHeader
 from ferrule.compat.ucx._session import Session, SessionRequest
 
@@ -64,15 +66,17 @@ async def open_listener(
 async def dial(
     reactor: Reactor,
     address: Address,
-    private_data: bytes,
+    tuning: Tuning,
+    private_data: Checked,
     source: Address | None,
     set_step: Callable[[str], None],
 ) -> Session:
     async def ask(endpoint: Endpoint) -> Session:
-        await endpoint.connect(private_data, _parameters(endpoint))
+        data = await for_device(private_data, endpoint.device.name, UcxHeader.room.connect)
+        await endpoint.connect(data, _parameters(endpoint))
         return RdmaSession(endpoint, confirmed=False)
 
-    return await starting.dial(reactor, address, source, UcxHeader(), ask, set_step)
+    return await starting.dial(reactor, address, source, UcxHeader(), ask, set_step, tuning=tuning)
 
 
 def _parameters(endpoint: Endpoint) -> cm.Parameters:

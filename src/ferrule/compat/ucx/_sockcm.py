@@ -15,6 +15,8 @@ from ferrule._runtime import sockets
 from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import READABLE, Reactor, log
 from ferrule._runtime.tasks import Job, outcome, readable, when_finished
+from ferrule._transports.rdma.private_data import Checked
+from ferrule._transports.rdma.tuning import Tuning
 from ferrule._transports.tcp import keep_alive
 from ferrule.compat.ucx._frames import (
     SOCKCM_HEADER,
@@ -211,10 +213,13 @@ async def dial(
     reactor: Reactor,
     address: Address,
     options: Options,
-    private_data: bytes,
+    tuning: Tuning,
+    private_data: Checked,
     source: Address | None,
     set_step: Callable[[str], None],
 ) -> Session:
+    if not isinstance(private_data, bytes):
+        raise TypeError("private_data can be a function of the device only with rdma://")
     sock, reached = await sockets.dial(reactor, address, source, set_step)
     try:
         keep_alive(sock.fileno(), options.peer_timeout)

@@ -10,6 +10,7 @@ from ferrule._base.address import AddressLike
 from ferrule._base.options import BACKLOG, CONNECT_TIMEOUT, Buffer
 from ferrule._progress.waiting import perform
 from ferrule._protocol.rdma_headers import Header
+from ferrule._transports.rdma.private_data import Chooser
 from ferrule.compat._plain import opening, settings
 from ferrule.compat._plain.blocking import Listener, Region, Request
 from ferrule.compat._plain.blocking import VerbsConnection as Connection
@@ -45,7 +46,7 @@ def listen(
 def connect(
     address: AddressLike,
     *,
-    private_data: Buffer = b"",
+    private_data: Buffer | Chooser = b"",
     source: AddressLike | None = None,
     timeout: float | None = CONNECT_TIMEOUT,
     **options: Unpack[settings.VerbsOptions],

@@ -52,6 +52,10 @@ class XrcConnection(PlainConnection):
             self._posted.append(Posted(work, None, 0))
             self._sending.send(Send(self, self._peer_queue, work.data))
 
+    def _lasting_queue(self) -> verbs.QueuePair | None:
+        """A send that found no receive there would be repeated for ever, where it should fail."""
+        return self._pair
+
     def _end(self, error: OSError, *, clean: bool = False) -> None:
         self._sending.withdraw(self)
         super()._end(error, clean=clean)

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 
 from ferrule._base.address import Address
-from ferrule._base.errors import ProtocolError
+from ferrule._base.errors import Error, ProtocolError
 from ferrule._runtime.listening import Listener
 from ferrule._runtime.reactor import Reactor, log
 from ferrule._runtime.tasks import outcome
@@ -17,9 +17,12 @@ from ferrule._transports.rdma import cm, sidr, starting, sysfs, verbs, xrc
 from ferrule._transports.rdma.endpoints import Endpoint, Passive
 from ferrule._transports.rdma.listener import RdmaListener, RdmaRequest
 from ferrule._transports.rdma.plain import PlainConnection
+from ferrule._transports.rdma.private_data import Checked, for_device
 from ferrule._transports.rdma.rdmacm import PortSpace
+from ferrule._transports.rdma.tuning import Tuning
 from ferrule.compat._plain.settings import Settings
 from ferrule.compat.libfabric._xrc import sharing
+from ferrule.compat.libfabric._xrc.inboxes import ClosedInboxes
 from ferrule.compat.libfabric._xrc.negotiation import Negotiation, fields_of, remember
 from ferrule.compat.libfabric._xrc.protocol import Answers, Fields, State, XrcHeader
 
@@ -79,16 +82,20 @@ def _check(request: Endpoint, asked: Fields) -> None:
     sharing.require(request.device)
     if bool(asked.target) != (request.machine.port_space is PortSpace.UDP):
         raise ProtocolError("a service-id request names a target queue pair, and no other does")
+    if request.reactor.service(ClosedInboxes).is_worn(request.device.name, asked.target):
+        raise Error("too many connections on that target queue pair have closed")
     if asked.target:
         domain = request.hold(verbs.Domain(request.device))
         shared_domain = request.hold(sharing.open_domain(request.device))
         request.hold(xrc.TargetPair(domain, shared_domain, asked.target))
 
 
-async def open_gate(reactor: Reactor, address: Address, backlog: int) -> Gate:
+async def open_gate(reactor: Reactor, address: Address, backlog: int, tuning: Tuning) -> Gate:
     tries = 0
     while True:
-        connected = await starting.listen(reactor, address, XrcHeader(), backlog, scheme=None)
+        connected = await starting.listen(
+            reactor, address, XrcHeader(), backlog, scheme=None, tuning=tuning
+        )
         try:
             with starting.closed_on_error(connected):
                 names = [connected.device_name] if connected.device_name else sysfs.names()
@@ -136,14 +143,16 @@ class XrcListener(RdmaListener[PlainConnection]):
 async def listen(
     reactor: Reactor, address: Address, backlog: int, settings: Settings
 ) -> Listener[PlainConnection]:
-    return XrcListener(await open_gate(reactor, address, backlog), backlog, settings)
+    return XrcListener(
+        await open_gate(reactor, address, backlog, settings.tuning), backlog, settings
+    )
 
 
 async def connect(
     reactor: Reactor,
     address: Address,
     source: Address | None,
-    private_data: bytes,
+    private_data: Checked,
     settings: Settings,
     set_step: Callable[[str], None],
 ) -> PlainConnection:
@@ -151,18 +160,23 @@ async def connect(
     a second service-id request that names the same port for a repeat of the first."""
 
     async def negotiate(scout: Endpoint) -> PlainConnection:
+        data = await for_device(private_data, scout.device.name, XrcHeader.room.connect)
         setup = Negotiation(reactor, settings, address, State.DIALING)
         with starting.closed_on_error(setup):
             with contextlib.closing(scout):
                 setup.prepare(scout)
             local = Address(scout.local_address.host, source.port if source else 0)
-            gate = setup.hold(await open_gate(reactor, Address(local.host, 0), 1024))
+            gate = setup.hold(
+                await open_gate(reactor, Address(local.host, 0), 1024, settings.tuning)
+            )
             setup.port, setup.answers = gate.connected.local_address.port, gate.answers
             tag = int.from_bytes(os.urandom(4)) >> 1  # to libfabric, all ones means no tag
             gate.awaited[tag] = setup.reciprocal_asked
             setup.peer = scout.peer_address
-            setup.dial(local, tag, private_data)
+            setup.dial(local, tag, data)
             return await outcome(setup.done)
 
-    new_scout = functools.partial(Endpoint, reactor, XrcHeader(), scheme=None)
+    new_scout = functools.partial(
+        Endpoint, reactor, XrcHeader(), scheme=None, tuning=settings.tuning
+    )
     return await starting.reach(reactor, address, source, new_scout, negotiate, set_step)

@@ -13,15 +13,15 @@ from ferrule._base.address import Address
 from ferrule._base.errors import Closed, PeerLost, ProtocolError
 from ferrule._runtime.reactor import ClosableT, Reactor, Timer, log
 from ferrule._runtime.tasks import Job, Task, when_finished
-from ferrule._transports.rdma import cm, sockaddr, xrc
+from ferrule._transports.rdma import cm, sockaddr
 from ferrule._transports.rdma.endpoints import Endpoint, Holder
 from ferrule._transports.rdma.plain import PlainConnection
-from ferrule._transports.rdma.rdmacm import PortSpace
-from ferrule._transports.rdma.receives import Receives
+from ferrule._transports.rdma.rdmacm import Cause, PortSpace
+from ferrule._transports.rdma.starting import STALE_TRIES
 from ferrule.compat._plain import handshake
 from ferrule.compat._plain.settings import Settings
-from ferrule.compat.libfabric._xrc import sharing
 from ferrule.compat.libfabric._xrc.connection import XrcConnection
+from ferrule.compat.libfabric._xrc.inboxes import Inbox
 from ferrule.compat.libfabric._xrc.protocol import (
     Action,
     Answer,
@@ -52,9 +52,7 @@ class Negotiation:
 
     port: int  # where this side listens
     answers: Answers
-    _receives: Receives
-    _domain: xrc.XrcDomain
-    _queue: xrc.ReceiveQueue
+    _inbox: Inbox
     _sentry: Holder
     _original: Endpoint
     _request: Endpoint  # of the half that this side accepts
@@ -78,12 +76,7 @@ class Negotiation:
     def prepare(self, endpoint: Endpoint) -> None:
         """Makes the receive queue, on the device of this endpoint."""
         depth, size = self.settings.receive_depth, self.settings.max_message_size
-        self._device_name = endpoint.device_name
-        self._domain = self.hold(sharing.open_domain(endpoint.device))
-        self._receives = self.hold(Receives(endpoint.device, depth, size, shared=False))
-        self._queue = self.hold(xrc.ReceiveQueue(self._receives.domain, self._domain, depth))
-        for slot in range(depth):
-            self._receives.post(slot, self._queue)
+        self._inbox = self.hold(Inbox(self.reactor, endpoint.device, depth, size))
         # Only an id is told when its device goes, and the others end with the negotiation.
         self._sentry = self.hold(Holder(self.reactor, XrcHeader()))
         self._sentry.bind(sockaddr.without_port(endpoint.id.local_address))
@@ -99,7 +92,7 @@ class Negotiation:
 
     def reciprocal_asked(self, request: Endpoint) -> None:
         action = Action.REFUSE_REQUEST
-        if request.device_name == self._device_name:
+        if request.device_name == self._inbox.device_name:
             action = self._move(Event.RECIPROCAL_ASKED)
         if action is Action.REFUSE_REQUEST:
             request.reject()
@@ -163,7 +156,7 @@ class Negotiation:
     def _succeed(self) -> None:
         # As in libfabric the target disconnects, so that this cannot overtake a confirmation.
         self._request.close()
-        receiving = self._receives, self._queue
+        receiving = self._inbox.receives, self._inbox.queue
         sending = self._sending, self._peer_queue
         connection = XrcConnection(
             self._original, *receiving, *sending, self._held.pop_all(), self.settings.max_buffered
@@ -185,10 +178,11 @@ class Negotiation:
     async def _accept_half(self, data: bytes) -> None:
         request = self._request
         asked = fields_of(request)
-        target = self.hold(xrc.TargetPair(self._receives.domain, self._domain, asked.target))
+        target = self.hold(self._inbox.open_target(asked.target))
+        self._inbox.target = target.number
         if not asked.target:
             request.attach(target)
-        request.header = XrcHeader(asked.answer(self._queue.number))
+        request.header = XrcHeader(asked.answer(self._inbox.queue.number))
         remember(self.answers, request, data, target.number)
         await request.accept(data, self._parameters._replace(qp_num=target.number))
         self._half_is_up(request)
@@ -205,13 +199,22 @@ class Negotiation:
     async def _dial_half(
         self, address: Address, source: Address | None, reciprocal: bool, tag: int, data: bytes
     ) -> None:
-        fields = Fields(reciprocal, self.port, 0, self._queue.number, tag)
+        fields = Fields(reciprocal, self.port, 0, self._inbox.queue.number, tag)
+        stale = 0
         while True:
             endpoint = await self._resolve(address, source, PortSpace.TCP)
             shared = self.hold(await self.reactor.service(SharedPairs).join(endpoint))
             if not shared.target:
-                await self._connect_pair(endpoint, shared, fields, data)
-                break
+                try:
+                    await self._connect_pair(endpoint, shared, fields, data)
+                    break
+                except PeerLost:
+                    stale += 1
+                    if endpoint.machine.cause is not Cause.STALE or stale == STALE_TRIES:
+                        raise
+                endpoint.close()
+                shared.retire()
+                continue
             endpoint.close()
             endpoint = await self._resolve(address, source, PortSpace.UDP)
             endpoint.header = XrcHeader(fields._replace(target=shared.target))
@@ -229,7 +232,8 @@ class Negotiation:
     async def _resolve(
         self, address: Address, source: Address | None, space: PortSpace
     ) -> Endpoint:
-        endpoint = self.hold(Endpoint(self.reactor, XrcHeader(), space, None))
+        tuning = self.settings.tuning
+        endpoint = self.hold(Endpoint(self.reactor, XrcHeader(), space, None, tuning=tuning))
         await endpoint.resolve(address, source)
         return endpoint
 
