@@ -8,7 +8,7 @@ import struct
 import pytest
 
 import ferrule
-from tests.rdma.guest.support import PATIENCE, A, B, connect_to, netem
+from tests.rdma.guest.support import PATIENCE, A, B, connect_to, netem, pair
 
 ROCE_PORT, MANAGEMENT_PAIR, SEND_ONLY = 4791, 1, 4
 ALL_PROTOCOLS, TIMESTAMP = 3, 29
@@ -62,9 +62,7 @@ def test_packets_carry_the_traffic_class(address, dialer, listener, expected):
 
 
 def test_unacknowledged_packet_is_sent_again_while_a_cancel_would_wait():
-    with ferrule.listen(f"rdma://{A}:0") as listening:
-        client, server = connect_to(listening)
-    with client, server, sends_on("veth0") as sends, netem("loss 100%", "veth0"):
+    with pair() as (client, _), sends_on("veth0") as sends, netem("loss 100%", "veth0"):
         client.send(b"its acknowledgement is lost")
         first = next(sends)
         repeats = itertools.islice((send for send in sends if send[:3] == first[:3]), 2)
