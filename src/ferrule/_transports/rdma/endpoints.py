@@ -6,6 +6,7 @@ here is for the service thread, and the coroutines run in jobs.
 
 import contextlib
 import errno
+import functools
 import os
 import threading
 from collections.abc import Callable
@@ -25,16 +26,33 @@ from ferrule._protocol.rdma_headers import Header
 from ferrule._runtime.reactor import Closable, ClosableT, Reactor, log
 from ferrule._runtime.tasks import Task, outcome
 from ferrule._runtime.throttle import ThrottledWarning
-from ferrule._transports.rdma import cm, sockaddr
+from ferrule._transports.rdma import cm, sockaddr, sysfs
 from ferrule._transports.rdma.fabric_address import FabricAddress, fabric_address
 from ferrule._transports.rdma.manager import Manager
-from ferrule._transports.rdma.rdmacm import Call, Cause, Event, Machine, PortSpace, State
+from ferrule._transports.rdma.monitor import Monitor
+from ferrule._transports.rdma.paths import Paths
+from ferrule._transports.rdma.rdmacm import (
+    Call,
+    Cause,
+    Event,
+    Machine,
+    PortSpace,
+    State,
+    iwarp_status,
+)
+from ferrule._transports.rdma.tuning import (
+    ACK_TIMEOUT,
+    DEFAULT_TUNING,
+    Tuning,
+)
 from ferrule._transports.rdma.verbs import Device, QueuePair
 
-# The kernel misses an ARP reply that comes very soon, until the timeout. So the first are short.
-ADDRESS_TIMEOUTS_MS = (20, 100, 400, 1500, 3000)
-ROUTE_TIMEOUT_MS = 5000
 _NO_DEVICE = "`rdma link` shows the interfaces that have one, so use an address of theirs"
+# The kernel's backlog counts events that are still unread, and cannot tell a client to ask again.
+# iWARP sets memory aside for each place, and Linux gives no more than this by default.
+_KERNEL_BACKLOG = 1024
+# After a bond's failover, its address may take a moment to reach the other port.
+RELISTEN_TRIES, RELISTEN_DELAY = 50, 0.2
 
 
 class Holder:
@@ -47,8 +65,10 @@ class Holder:
         port_space: PortSpace = PortSpace.TCP,
         scheme: str | None = "rdma",
         request: cm.Id | None = None,
+        *,
+        tuning: Tuning = DEFAULT_TUNING,
     ) -> None:
-        self.reactor, self.header, self.scheme = reactor, header, scheme
+        self.reactor, self.header, self.scheme, self.tuning = reactor, header, scheme, tuning
         self.manager = reactor.service(Manager)
         self.machine = Machine(port_space, State.REQUESTED if request else State.IDLE)
         self.device_name: str | None = None
@@ -112,6 +132,13 @@ class Holder:
             raise fresh_copy(self.error or refusal)
         log.debug("%s: from %s to %s", self.peer_address, before.name, self.machine.state.name)
 
+    def _tune(self) -> None:
+        if self.tuning.traffic_class is not None:
+            self.id.set_traffic_class(self.tuning.traffic_class)
+        if self.machine.port_space is PortSpace.TCP:
+            with contextlib.suppress(OSError):  # an old kernel keeps its own
+                self.id.set_ack_timeout(ACK_TIMEOUT)
+
     def _note_local_side(self) -> None:
         self.device_name = self.id.device_name
         if self.device_name:
@@ -156,18 +183,47 @@ class Passive(Holder):
         """Set `on_request` before this turn of the service thread ends."""
         self._begin(Call.LISTEN)
         self._version_warning = ThrottledWarning()
+        self._backlog = min(max(backlog, _KERNEL_BACKLOG), 65535)
         try:
-            self.id.listen(min(backlog, 65535))
+            self._listen()
         except OSError as error:
             raise _bind_error(error, self.local_address) from None
+
+    def _listen(self) -> None:
+        self._tune()
+        self.id.listen(self._backlog)
         self._note_local_side()
 
+    def _listen_again(self, packed: bytes, tries: int) -> None:
+        """An id stays with the port that it was bound to, so this takes a new one."""
+        if self.error:
+            return
+        try:
+            old, self.id = self.id, self.manager.create_id(self, self.machine.port_space)
+            self.manager.destroy_id(old)
+            self.id.bind(packed)
+            self._listen()
+        except OSError as error:
+            log.info("cannot listen again at %s: %s", self.local_address, error)
+            if tries > 1:
+                again = functools.partial(self._listen_again, packed, tries - 1)
+                self.reactor.call_later(RELISTEN_DELAY, again)
+            else:
+                self.end(Cause.ADDRESS_CHANGED)
+        else:
+            log.info("listening again at %s, on %s", self.local_address, self.device_name)
+
     def handle(self, event: Event, report: cm.Report) -> None:
+        if event is Event.ADDR_CHANGE and self.machine.state is State.LISTENING:
+            self._listen_again(self.id.local_address, RELISTEN_TRIES)
+            return
         if report.request is None:
             super().handle(event, report)
             return
         space = self.machine.port_space
-        request = Endpoint(self.reactor, self.header, space, self.scheme, report.request)
+        request = Endpoint(
+            self.reactor, self.header, space, self.scheme, report.request, tuning=self.tuning
+        )
         try:
             request.take_request(report)
             if self.error:
@@ -195,13 +251,16 @@ class Endpoint(Holder):
     raw_private_data = b""  # with its header; of a reject too
 
     pair: QueuePair | None = None
-    _tries: list[tuple[bytes, int]]
+    _resolve: Callable[[int], None]  # the step that is under way,
+    _timeouts: list[int]  # and the tries that it has left
     _held: tuple[Closable, ...] = ()
     _waiter: Task[None] | None = None
     _joined = False  # the peer may believe in this connection
     _dialing = False  # on iWARP, where destroying the id would block until the answer
     _in_call = False  # a thread is using the id
     _ethernet: bool
+    _monitor: Monitor | None = None
+    _fault = ""  # in the device's words
 
     def hold(self, resource: ClosableT) -> ClosableT:
         """Has `close` close this, before whatever was held earlier."""
@@ -212,6 +271,8 @@ class Endpoint(Holder):
         """Readies the queue pair for posting receives, and later connects it."""
         self.pair = pair
         self._attempt(self.id.move, pair, cm.INIT)
+        self._monitor, self._number = self.manager.monitor(self.device.name), pair.number
+        self._monitor.on_fault[self._number] = self._pair_failed
         return pair
 
     async def resolve(
@@ -226,13 +287,13 @@ class Endpoint(Holder):
         if source:
             self.bind(sockaddr.pack(source))
         self._begin(Call.RESOLVE)
-        self._tries = [(sockaddr.pack(address), timeout) for timeout in ADDRESS_TIMEOUTS_MS]
-        self._attempt(self.id.resolve_address, *self._tries.pop(0))
+        resolve_address = functools.partial(self.id.resolve_address, sockaddr.pack(address))
+        self._start_resolving(resolve_address, self.tuning.address_timeouts())
         await self._leave(State.RESOLVING_ADDRESS)
         self._note_device()
+        self._attempt(self._tune)
         set_step(f"resolving the route to {address}")
-        self._attempt(self.id.resolve_route, ROUTE_TIMEOUT_MS)
-        await self._leave(State.RESOLVING_ROUTE)
+        await self._resolve_route()
         set_step(f"waiting for {address} to accept")
 
     async def connect(self, private_data: bytes, parameters: cm.Parameters) -> bytes:
@@ -258,6 +319,7 @@ class Endpoint(Holder):
 
     def take_request(self, report: cm.Report) -> None:
         self._note_device()
+        self._tune()
         self._note_peer(report)
         self.private_data = self.header.unpack(report.data, self.peer_address)
 
@@ -303,12 +365,17 @@ class Endpoint(Holder):
                 self.id.disconnect()
 
     def handle(self, event: Event, report: cm.Report) -> None:
-        if (event, report.status) == (Event.ADDR_ERROR, -errno.ETIMEDOUT) and self._tries:
+        unresolved = event in (Event.ADDR_ERROR, Event.ROUTE_ERROR)
+        if unresolved and report.status == -errno.ETIMEDOUT and self._timeouts:
             with contextlib.suppress(OSError):  # which has ended it
-                self._attempt(self.id.resolve_address, *self._tries.pop(0))
+                self._attempt(self._resolve, self._timeouts.pop(0))
             return
         if self.machine.state is State.CONNECTING:
             self.raw_private_data = report.data
+            if event is Event.REJECTED and self.device.iwarp:
+                software = sysfs.is_software(self.device.name)
+                status = iwarp_status(report.status, has_data=bool(report.data), software=software)
+                report = report._replace(status=status)
         if self._dialing:
             self._dialing = False
             if self.closed:
@@ -320,6 +387,27 @@ class Endpoint(Holder):
         for resource in self._held:
             if isinstance(resource, QueuePair):
                 resource.disown()
+
+    async def _resolve_route(self) -> None:
+        paths, way = self.reactor.service(Paths), (self.local_address.host, self.peer_address.host)
+        # On Ethernet the kernel asks nobody.
+        reuses = self.machine.port_space is PortSpace.UDP and not self._ethernet
+        record = paths.find(way) if reuses else None
+        if record:
+            self._attempt(self.id.take_route, record)
+        else:
+            self._start_resolving(self.id.resolve_route, self.tuning.route_timeouts())
+        await self._leave(State.RESOLVING_ROUTE)
+        if reuses and not record and not self.error and (record := self.id.path_record()):
+            paths.keep(way, record)
+
+    def _pair_failed(self, fault: str) -> None:
+        self._fault = fault
+        self.end(Cause.PAIR_FAILED)
+
+    def _start_resolving(self, resolve: Callable[[int], None], timeouts: list[int]) -> None:
+        self._resolve, self._timeouts = resolve, timeouts
+        self._attempt(resolve, timeouts.pop(0))
 
     def _completed(self, parameters: cm.Parameters) -> cm.Parameters:
         if self.pair is not None:
@@ -333,9 +421,13 @@ class Endpoint(Holder):
         )
 
     def _ready_pair(self, responder_resources: int, initiator_depth: int) -> None:
+        # The kernel gives a server the class of its client, whatever the server's id was told.
+        traffic_class = self.tuning.traffic_class
+        if traffic_class is None or not self._ethernet:
+            traffic_class = -1
         if self.pair is not None:
             self.id.move(self.pair, cm.INIT)  # again, now that the access rights are known
-            self.id.move(self.pair, cm.READY_TO_RECEIVE, responder_resources)
+            self.id.move(self.pair, cm.READY_TO_RECEIVE, responder_resources, traffic_class)
             self.id.move(self.pair, cm.READY_TO_SEND, initiator_depth)
 
     def _dial_in_thread(self, data: bytes, parameters: cm.Parameters) -> None:
@@ -428,6 +520,8 @@ class Endpoint(Holder):
             return self.header.refusal(report.data, peer)
         if cause is Cause.CLOSED:
             return Closed(f"the connection to {peer} is closed")
+        if cause is Cause.PAIR_FAILED:
+            return PeerLost(f"lost the connection to {peer}: {cause.value} ({self._fault})")
         if cause in _FAILED_CALL.values() and -status in _NO_DEVICE_CODES:
             return TransportUnavailable(
                 f"while {before.value}, found no RDMA device that reaches {peer}; {_NO_DEVICE}"
@@ -450,6 +544,10 @@ class Endpoint(Holder):
         if self._dialing or self._in_call:
             return
         held, self._held, self.pair = self._held, (), None
+        monitor, self._monitor = self._monitor, None
+        # A queue pair that is not held may have gone, and another may have its number.
+        if monitor and monitor.on_fault.get(self._number) == self._pair_failed:
+            del monitor.on_fault[self._number]
         # The id goes first, since an iWARP driver keeps a queue pair for as long as an id uses it.
         super()._free()
         for resource in held:

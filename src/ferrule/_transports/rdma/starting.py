@@ -18,11 +18,14 @@ from ferrule._runtime.tasks import sleep
 from ferrule._transports.rdma import sockaddr
 from ferrule._transports.rdma.endpoints import Endpoint, Passive
 from ferrule._transports.rdma.rdmacm import Cause, PortSpace
+from ferrule._transports.rdma.tuning import DEFAULT_TUNING, Tuning
 
 T = TypeVar("T")
 
 # The kernel picks an iWARP port without looking at TCP's, which Soft-iWARP then has to bind.
 PORT_TRIES = 16
+# A peer that remembers a queue pair's number, as from before a reboot, rejects it and forgets.
+STALE_TRIES = 3
 
 
 async def listen(
@@ -33,6 +36,7 @@ async def listen(
     *,
     port_space: PortSpace = PortSpace.TCP,
     scheme: str | None = "rdma",
+    tuning: Tuning = DEFAULT_TUNING,
 ) -> Passive:
     """Listens at each address of the name that has a device. An error keeps its errno.
 
@@ -41,7 +45,8 @@ async def listen(
     numerics = sorted(await resolve(address), key=is_loopback)
 
     def listen_at(local: Address) -> Passive:
-        with closed_on_error(Passive(reactor, header, port_space, scheme)) as passive:
+        passive = Passive(reactor, header, port_space, scheme, tuning=tuning)
+        with closed_on_error(passive):
             passive.bind(sockaddr.pack(local))
             passive.listen(backlog)
             return passive
@@ -102,14 +107,18 @@ async def reach(
     set_step(f"resolving {address.host}")
     routes = await routes_to(reactor, address, source, set_step)
     delay = math.inf if source and source.port else ATTEMPT_DELAY  # ids cannot share a port
+    stale = 0
     while True:
         route, endpoint = await routes.race(find, Endpoint.close, delay)
         try:
             with closed_on_error(endpoint):
                 return await use(endpoint)
         except OSError as error:
-            # A service-id request with no answer may have been served all the same.
             machine = endpoint.machine
+            if machine.cause is Cause.STALE and (stale := stale + 1) < STALE_TRIES:
+                log.info("asking again: %s", error)
+                continue
+            # A service-id request with no answer may have been served all the same.
             silent = machine.cause is Cause.UNREACHABLE and machine.port_space is PortSpace.TCP
             if not silent and type(error) is not ConnectionRefusedError:
                 raise
@@ -126,9 +135,10 @@ async def dial(
     *,
     port_space: PortSpace = PortSpace.TCP,
     scheme: str | None = "rdma",
+    tuning: Tuning = DEFAULT_TUNING,
 ) -> T:
     """As `reach`, but like TCP it keeps asking a listener that says its backlog is full."""
-    new_endpoint = functools.partial(Endpoint, reactor, header, port_space, scheme)
+    new_endpoint = functools.partial(Endpoint, reactor, header, port_space, scheme, tuning=tuning)
     clashes, delay = 0, 0.02
     while True:
         try:
