@@ -152,6 +152,34 @@ def test_a_member_sends_two_messages_to_each_other_and_the_leader_three():
     assert world.sent == {0: 3 * 23} | dict.fromkeys(range(1, 24), 2 * 23 + 2)
 
 
+def test_a_later_attempt_keeps_what_may_have_been_decided_in_a_failed_one():
+    decided_alone = 0
+    for seed, step in itertools.product(SEEDS, range(20)):
+        world = World(3, seed).plan([0], newcomers=[b"x"]).plan([1, 2], attempts=2).run(step)
+        world.partition([0], silently=True)
+        for rank in (1, 2):
+            world.act(rank, "abandon")
+        assert len(world.run().rosters()) <= 1
+        decided_alone += 0 in world.outcomes() and len(world.results[1]) == 2
+    assert decided_alone
+
+
+def test_a_leader_that_was_given_up_gets_no_answer():
+    member = Membership(2, 3)
+    member.start(exclude=[0])
+    proposal = wire.pack(Message(Kind.PROPOSE, 1, roster=Roster((1, 2))), 3)
+    assert member.receive(0, proposal) == []
+    assert member.receive(1, proposal) == [(1, wire.pack(Message(Kind.ACCEPT, 1), 3))]
+
+
+def test_a_member_that_decided_otherwise_is_absent():
+    member = Membership(2, 3)
+    member.start(min_size=1)
+    for peer, members in enumerate([(0, 1, 2), (1, 2)]):
+        member.receive(peer, wire.pack(Message(Kind.DECIDE, 1, roster=Roster(members)), 3))
+    assert member.result == Outcome((0, 1, 2), (), frozenset({1}))
+
+
 def chaos(seed, lower_min_size):
     """Every kind of fault, among members whose arguments differ and who try again."""
     dice = random.Random(seed)
