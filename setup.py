@@ -26,6 +26,8 @@ DIRECTIVES = {
     "freethreading_compatible": True,
 }
 OPTIMIZED = ["-O2", "-g1", "-fno-plt"]
+# Its loops are to be vectorised, and to round alike on every processor.
+REDUCTIONS, VECTORIZED = HEADERS / "reductions.pyx", ["-O3", "-ffp-contract=off"]
 CFLAGS = shlex.split(os.environ.get("CFLAGS", ""))
 
 
@@ -45,6 +47,7 @@ def wants_rdma() -> bool:
 
 
 def extension(path: Path) -> Extension:
+    optimized = OPTIMIZED + VECTORIZED if path == REDUCTIONS else OPTIMIZED
     return Extension(
         ".".join(path.relative_to(SOURCE).with_suffix("").parts),
         [str(path)],
@@ -52,7 +55,7 @@ def extension(path: Path) -> Extension:
         depends=[str(header) for header in HEADERS.glob("*.h")],
         define_macros=[("_GNU_SOURCE", "1")],
         libraries=["rdmacm", "ibverbs"] if RDMA in path.parents else [],
-        extra_compile_args=[] if any(flag.startswith("-O") for flag in CFLAGS) else OPTIMIZED,
+        extra_compile_args=[] if any(flag.startswith("-O") for flag in CFLAGS) else optimized,
     )
 
 

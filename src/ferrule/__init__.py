@@ -12,6 +12,7 @@ from ferrule._api.blocking import (
     listen,
     wait,
 )
+from ferrule._api.groups.blocking import Group
 from ferrule._api.memory import Memory, register
 from ferrule._api.node import Node
 from ferrule._api.selector import Selector
@@ -23,7 +24,9 @@ from ferrule._base.errors import (
     BufferTooSmall,
     Closed,
     Error,
+    GroupBroken,
     MessageTooLarge,
+    Mismatch,
     PeerLost,
     ProtocolError,
     Rejected,
@@ -41,9 +44,12 @@ __all__ = [
     "Closed",
     "Connection",
     "Error",
+    "Group",
+    "GroupBroken",
     "Listener",
     "Memory",
     "MessageTooLarge",
+    "Mismatch",
     "Node",
     "Operation",
     "PeerLost",

@@ -12,6 +12,7 @@ from ferrule._api.asynchronous import (
     listen,
     wait,
 )
+from ferrule._api.groups.asynchronous import Group
 from ferrule._api.memory import Memory, register
 from ferrule._api.shared import ANY
 from ferrule._base.address import Address
@@ -21,7 +22,9 @@ from ferrule._base.errors import (
     BufferTooSmall,
     Closed,
     Error,
+    GroupBroken,
     MessageTooLarge,
+    Mismatch,
     PeerLost,
     ProtocolError,
     Rejected,
@@ -38,9 +41,12 @@ __all__ = [
     "Closed",
     "Connection",
     "Error",
+    "Group",
+    "GroupBroken",
     "Listener",
     "Memory",
     "MessageTooLarge",
+    "Mismatch",
     "Node",
     "Operation",
     "PeerLost",

@@ -59,6 +59,18 @@ class AccessDenied(Error):
     """A `get` or `put` had a wrong or closed key, was out of bounds, or may not write."""
 
 
+class GroupBroken(Error):
+    """A group can make no more calls. `lost` and `late` are the ranks that caused it, if any."""
+
+    def __init__(self, *args: object, lost: tuple[int, ...] = (), late: tuple[int, ...] = ()) -> None:
+        super().__init__(*args)
+        self.lost, self.late = lost, late
+
+
+class Mismatch(Error):
+    """The members of a group made different calls, which has broken it."""
+
+
 for _class in (Error, *Error.__subclasses__()):
     _class.__module__ = "ferrule"
 

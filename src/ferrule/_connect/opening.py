@@ -80,7 +80,7 @@ async def open_listener(
     return listener
 
 
-async def _once_listening(
+async def once_listening(
     attempt: Callable[[], Awaitable[Channel]], address: Address, set_step: Callable[[str], None]
 ) -> Channel:
     delay = _FIRST_RETRY
@@ -111,7 +111,7 @@ def start_connect(
     set_step = functools.partial(setattr, job, "step")
     attempt = functools.partial(dial, reactor, target, origin, data, options, set_step)
     try:
-        return job.start(_once_listening(attempt, target, set_step) if wait else attempt())
+        return job.start(once_listening(attempt, target, set_step) if wait else attempt())
     except BaseException:  # Ctrl-C, which leaves nobody to wait for the job
         job.abandon()
         raise

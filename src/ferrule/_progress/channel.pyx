@@ -131,6 +131,8 @@ cdef class Channel:
         cdef bint has_callbacks = False
         while (ticket := <Ticket*>pop(&self.link.finished)) != NULL:
             complete(ticket.completion)
+            if ticket.operation == NULL:  # a step of a collective
+                continue
             has_callbacks |= ticket.has_callbacks
             while True:
                 ticket.next = <Ticket*>load_acquire(&self.finished)

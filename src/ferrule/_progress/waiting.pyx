@@ -150,7 +150,7 @@ cdef int sleep(pollfd* fds, size_t count, double seconds) noexcept nogil:
     return ppoll(fds, count, &timeout, NULL)
 
 
-cdef Outcome poll_and_park(Wait* wait) noexcept nogil:
+cdef Outcome drive(Wait* wait) noexcept nogil:
     """A thread from which another has taken the channel leaves it with that one."""
     cdef double until = monotonic() + MAIN_THREAD_NAP
     cdef bint owned = True
@@ -162,6 +162,11 @@ cdef Outcome poll_and_park(Wait* wait) noexcept nogil:
         if outcome == IDLE and wait.thread.is_main and monotonic() > until:
             outcome = NEEDS_PYTHON
     end_wait(wait)
+    return outcome
+
+
+cdef Outcome poll_and_park(Wait* wait) noexcept nogil:
+    cdef Outcome outcome = drive(wait)
     regain_gil(wait)
     return outcome
 

@@ -7,6 +7,7 @@ send, as (rank, bytes), and those to one rank must arrive in order.
     receive(rank, data)  a message, during an attempt or between two
     lose(rank)           that connection has ended, and its last message has been passed in
     tick()               time has passed; a member that is silent for SILENT_TICKS is given up
+    hear(rank)           that member is not silent, although it has yet to enter
     abandon()            the caller waits no longer
     result               None during an attempt, and then an `Outcome` or a `Failure`
 
@@ -191,6 +192,10 @@ class Membership:
             if not attempt.decision:
                 self._send(attempt.peers, Message(Kind.ALIVE, self._number))
         return self._advance()
+
+    def hear(self, peer: int) -> None:
+        if self._attempt:
+            self._attempt.silence[peer] = 0
 
     def abandon(self) -> Sends:
         """Ends the attempt now. If the decision is known, the result is still an `Outcome`."""

@@ -1,0 +1,1 @@
+"""`ferrule.Group` and `ferrule.aio.Group`."""

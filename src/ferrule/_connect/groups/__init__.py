@@ -1,0 +1,1 @@
+"""How groups form, break and change. All of it runs on the service thread."""

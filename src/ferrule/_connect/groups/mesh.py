@@ -1,0 +1,379 @@
+"""One member's side of one group: a connection to every other, and what breaks the group.
+
+Whoever learns of a break tells everyone before any of its own calls fails. So a survivor that then
+exits is never taken for the cause. A break spares the calls that can still succeed: a member that
+has finished a call may leave while others are finishing it.
+"""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ferrule._base.address import Address
+from ferrule._base.errors import Closed, Error, GroupBroken, Mismatch, PeerLost, ProtocolError
+from ferrule._base.operation import Operation
+from ferrule._connect import opening
+from ferrule._connect.groups.door import Door, Request
+from ferrule._connect.groups.talking import Jobs, tell
+from ferrule._progress.channel import Channel
+from ferrule._progress.collectives import Runner
+from ferrule._progress.execution import Trouble
+from ferrule._progress.receives import start_reserved_receive
+from ferrule._protocol.group_messages import (
+    CONTROL,
+    HEADER,
+    Agreement,
+    Answer,
+    Ask,
+    Link,
+    Notice,
+    describe_call,
+    name_ranks,
+    number_of,
+    pack,
+    parse,
+    quoted,
+)
+from ferrule._protocol.membership import Membership, Sends
+from ferrule._protocol.schedules import Flow
+from ferrule._runtime.reactor import READABLE, log
+from ferrule._runtime.tasks import Job, Pause, outcome, when_finished
+
+LATER = 2**63 - 1  # as a notice's first call: those that have been entered may go on
+_GRACE = 0.5  # for them, after a death
+_SURVEY_TIME = 1.0  # for members to say which call they are in
+_WITNESS_INTERVAL = 0.05
+_CLOSED = "the group is closed"
+_BATCH = 64  # messages from one member in a turn
+
+
+class Mesh:
+    def __init__(
+        self, door: Door, name: str, rank: int, addresses: list[Address], timeout: float
+    ) -> None:
+        self.door, self.reactor, self.name, self.timeout = door, door.reactor, name, timeout
+        self.rank, self.size, self.addresses = rank, len(addresses), addresses
+        self.runner = Runner(rank, self.size, timeout, door.options.spin, self.explain)
+        self.membership = Membership(rank, self.size)
+        self.jobs = Jobs(self.reactor)
+        self.channels: dict[int, Channel] = {}
+        self.unlinked = set(range(self.size)) - {rank}
+        self.ended: dict[int, str] = {}  # why, by rank
+        self.answers: dict[int, int] = {}
+        self.transfers: set[Operation[Any]] = set()  # between two members; any thread changes it
+        self.cause: Notice | None = None
+        self.closed = ""  # or else, why
+        self._receives: dict[int, Operation[bytearray]] = {}
+        self._accepting: set[int] = set()
+        self._has_fault = self._aborted = False
+        self._entered_at_close = LATER
+        self.reactor.watch(self.runner.fd, READABLE, self._on_alarm)
+        door.retain()
+
+    def explain(self, number: int = LATER) -> Error:
+        """For any thread: the error of a call that comes too late."""
+        cause = self.cause
+        if cause is None or (number > self._entered_at_close and not self._aborted):
+            return Closed(self.closed)
+        if number <= cause.mismatch:
+            return Mismatch(cause.text)
+        text = f"the group is broken: {cause.text}"
+        return GroupBroken(text, lost=tuple(cause.lost), late=tuple(cause.late))
+
+    # Linking
+
+    async def link(
+        self, absent: Iterable[int], witnesses: Mapping[int, Channel], patience: float
+    ) -> None:
+        """Until each member is connected or given up. The lower of two ranks dials.
+
+        `witnesses` are older connections to them, which they keep until they have dialed.
+        """
+        deadline = time.monotonic() + patience
+        self._give_up(absent, "did not confirm the new group")
+        self.door.expect(self.name, self._on_link)
+        for rank in sorted(self.unlinked):
+            if rank > self.rank:
+                self.jobs.spawn(self._dial(rank))
+        while self.unlinked:
+            await self.jobs.change(_WITNESS_INTERVAL)
+            awaited = self.unlinked - self._accepting
+            gone = [r for r in awaited & witnesses.keys() if r < self.rank and witnesses[r].closed]
+            self._give_up(gone, "left before it had connected")
+            if time.monotonic() > deadline:
+                self._give_up(self.unlinked, f"did not connect within {patience:g} s")
+
+    async def _dial(self, rank: int) -> None:
+        hello, options = pack(Link(self.name, self.rank)), self.door.options
+        try:
+            channel = await opening.dial(
+                self.reactor, self.addresses[rank], None, hello, options, lambda step: None
+            )
+        except OSError as error:
+            self._give_up([rank], f"cannot be reached from rank {self.rank} ({error})")
+        else:
+            self._add(rank, channel)
+
+    def _on_link(self, rank: int, request: Request) -> None:
+        if rank < self.rank and rank in self.unlinked and rank not in self._accepting:
+            self._accepting.add(rank)
+            self.jobs.spawn(self._accept(rank, request))
+        else:
+            request.reject(b"that rank is not awaited")
+
+    async def _accept(self, rank: int, request: Request) -> None:
+        try:
+            channel = await request.run_accept(b"")
+        except OSError as error:
+            self._give_up([rank], f"could not connect to rank {self.rank} ({error})")
+        else:
+            self._add(rank, channel)
+
+    def _add(self, rank: int, channel: Channel) -> None:
+        if rank not in self.unlinked:
+            channel.abort()
+            return
+        self.unlinked.remove(rank)
+        self.channels[rank] = channel
+        self.runner.connect(rank, channel)
+        if self.cause:
+            tell(channel, self.cause)
+        self._read(rank)
+
+    def _give_up(self, ranks: Iterable[int], why: str) -> None:
+        if ranks := sorted(self.unlinked.intersection(ranks)):
+            self.unlinked.difference_update(ranks)
+            for rank in ranks:
+                self.ended[rank] = why
+                self.send_agreement(self.membership.lose(rank))
+            self.break_off(f"{name_ranks(ranks)} {why}", lost=ranks)
+
+    # Messages
+
+    def _read(self, rank: int) -> None:
+        """Handles whatever that member has said, and then the end of its connection."""
+        channel = self.channels[rank]
+        try:
+            for _ in range(_BATCH):
+                if self.closed or rank in self.ended:
+                    return
+                if (receive := self._receives.get(rank)) is None:
+                    receive = self._receives[rank] = start_reserved_receive(channel, CONTROL)
+                    when_finished(self.reactor, receive, lambda: self._read(rank))
+                if not receive.finished:
+                    return
+                del self._receives[rank]
+                self._handle(rank, parse(receive.result(), Notice, Ask, Answer, Agreement))
+            self.reactor.call_soon(self._read, rank)
+        except (OSError, MemoryError) as error:
+            self._on_end(rank, error)
+
+    def _handle(self, rank: int, message: tuple[Any, ...]) -> None:
+        if isinstance(message, Notice):
+            lost, late = sorted(set(message.lost)), sorted(set(message.late))
+            if not message.first or max([0, *lost, *late]) >= self.size:
+                raise ProtocolError("it named a call or a rank that does not exist")
+            self._break(message._replace(text=quoted(message.text), lost=lost, late=late))
+            self._give_up(lost, "was lost")
+        elif isinstance(message, Ask):
+            tell(self.channels[rank], Answer(self.runner.entered))
+        elif isinstance(message, Answer):
+            self.answers[rank] = message.entered
+        elif isinstance(message, Agreement):
+            try:
+                data = bytes.fromhex(message.data)
+            except ValueError:
+                raise ProtocolError("its message about the group's members is garbled") from None
+            self.send_agreement(self.membership.receive(rank, data))
+        self.jobs.note_change()
+
+    def _on_end(self, rank: int, error: BaseException) -> None:
+        if isinstance(error, Closed):
+            self.ended[rank] = "has left"
+        else:
+            reason = error.reason if isinstance(error, PeerLost) else ""
+            self.ended[rank] = f"gave up: {quoted(reason)}" if reason else f"was lost ({error})"
+            self.channels[rank].abort()
+            self.break_off(f"rank {rank} {self.ended[rank]}", lost=[rank])
+        self.send_agreement(self.membership.lose(rank))
+        self.jobs.note_change()
+
+    def send_agreement(self, sends: Sends) -> None:
+        for rank, data in sends:
+            if rank in self.channels:
+                tell(self.channels[rank], Agreement(data.hex()))
+
+    def ask_all(self) -> None:
+        self.answers.clear()
+        for channel in self.channels.values():
+            tell(channel, Ask())
+
+    # Breaking
+
+    def break_off(
+        self,
+        text: str,
+        first: int = LATER,
+        *,
+        lost: Iterable[int] = (),
+        late: Iterable[int] = (),
+        mismatch: int = 0,
+    ) -> None:
+        self._break(Notice(first, text, sorted(lost), sorted(late), mismatch))
+
+    def blame(self, rank: int, first: int = LATER) -> Error:
+        """For a call that the connection to this member has failed."""
+        if rank in self.channels:
+            self._read(rank)
+        self.break_off(f"rank {rank} {self.ended.get(rank, 'was lost')}", first, lost=[rank])
+        return self.explain()
+
+    def _break(self, notice: Notice) -> None:
+        """The first cause stands. A later notice can only fail more calls."""
+        known, first = self.cause, min(notice.first, self.runner.entered + 1)
+        if self.closed or (known and known.first <= first):
+            return
+        cause = (known or notice)._replace(first=first)
+        for channel in self.channels.values():
+            tell(channel, cause)
+        self.cause = cause
+        self.runner.refuse_from(first)
+        self._fail_calls()
+        if not known:
+            log.info("rank %d: the group is broken: %s", self.rank, cause.text)
+            self._cancel_transfers()
+            if cause.lost:
+                self.jobs.spawn(self._end_grace())
+        self.jobs.note_change()
+
+    async def _end_grace(self) -> None:
+        await Pause(delay=_GRACE)
+        if self.runner.last_call() is not None:
+            self.break_off("", 1)
+
+    def _fail_calls(self) -> None:
+        self.runner.fail_refused()
+        if self.runner.needs_reaping:
+            self.reactor.defer(self.runner.reap)
+
+    def _cancel_transfers(self) -> None:
+        """Not here, since that may wait for a device."""
+        for transfer in self.transfers.copy():
+            self.reactor.defer(transfer.cancel)
+
+    def _on_alarm(self) -> None:
+        if (found := self.runner.take_fault()) and not self._has_fault:
+            self._has_fault = True
+            self.jobs.spawn(self._diagnose(*found))
+        self._fail_calls()
+
+    async def _diagnose(self, fault: dict[str, int], ours: bytes, theirs: bytes, limit: float) -> None:
+        trouble, peer, number = fault["trouble"], fault["peer"], number_of(ours)
+        call, we = describe_call(ours), f"rank {self.rank}"
+        if trouble == Trouble.ENDED:
+            self.blame(peer, number)
+        elif trouble == Trouble.EXPIRED:
+            lost, late = await self._survey(number)
+            text = f"{we} timed out after {limit:g} s in call {number}, {call}"
+            text += f", which {name_ranks(late)} had not entered" if late else ""
+            text += f"; {name_ranks(lost)} had left" if lost else ""
+            self.break_off(text, number, lost=lost, late=late)
+        elif trouble == Trouble.TOO_LARGE:
+            text = f"{call} needs a message of {fault['size']} bytes, over rank {peer}'s "
+            self.break_off(text + "max_message_size", number)
+        elif trouble == Trouble.NO_MEMORY:
+            self.break_off(f"{we} ran out of memory in {call}", number)
+        elif trouble == Trouble.ABANDONED:
+            self.break_off(f"{we} cancelled a call, or was interrupted in one", number)
+        else:
+            text = await self._describe_mismatch(fault, call, theirs)
+            self.break_off(f"the members differ in call {number}: {text}", number, mismatch=number)
+
+    async def _describe_mismatch(self, fault: dict[str, int], call: str, theirs: bytes) -> str:
+        peer, size, expected = fault["peer"], fault["size"], fault["expected"]
+        if fault["flow"] != Flow.ROLL_CALL:
+            return (
+                f"in {call}, rank {peer} sent {size} bytes to rank {self.rank}, "
+                f"which expected {expected}"
+            )
+        if size > expected:
+            with contextlib.suppress(OSError):
+                receive = start_reserved_receive(self.channels[peer], Flow.ROLL_CALL)
+                theirs = bytes((await outcome(receive, _SURVEY_TIME))[: HEADER.size])
+        calls = {self.rank: call, peer: describe_call(theirs.ljust(HEADER.size, b"\0"))}
+        return ", but ".join(f"rank {rank} called {calls[rank]}" for rank in sorted(calls))
+
+    async def _survey(self, number: int) -> tuple[set[int], set[int]]:
+        """Those that have left, and those that are not known to have entered this call."""
+        deadline = time.monotonic() + _SURVEY_TIME
+        self.ask_all()
+        while not self.cause and (left := deadline - time.monotonic()) > 0:
+            if self.answers.keys() | self.ended.keys() >= self.channels.keys():
+                break
+            await self.jobs.change(left)
+        others = self.channels.keys() - self.ended.keys()
+        return set(self.ended), {rank for rank in others if self.answers.get(rank, 0) < number}
+
+    # Closing
+
+    async def drain(self) -> None:
+        """Lets the calls that are under way end."""
+        while (call := self.runner.last_call()) is not None:
+            await Pause(operation=call)
+
+    async def close(self, failure: str | None = None) -> None:
+        """Waits until the others hold what was sent, unless the group is broken."""
+        try:
+            if failure is None and not self.cause:
+                await self.drain()
+        finally:
+            broken, channels = self.cause is not None, list(self.channels.values())
+            self.shut_down(failure)
+        for closing in [] if broken else [channel.close() for channel in channels]:
+            if not closing.finished:
+                await Pause(operation=closing)
+
+    def shut_down(self, failure: str | None = None, why: str = _CLOSED) -> None:
+        if self.closed:
+            return
+        self._entered_at_close, self.closed = self.runner.entered, why
+        self.door.groups.pop(self.name, None)
+        self.door.release()
+        self.reactor.unwatch(self.runner.fd)
+        self.runner.close()
+        self._fail_calls()
+        self.jobs.cancel()
+        self.jobs.note_change()
+        self._receives.clear()
+        for channel in self.channels.values():
+            channel.close_unattended(failure)
+
+    def close_unattended(self, failure: str | None = None, why: str = _CLOSED) -> None:
+        async def close() -> None:
+            if failure is None:
+                await self.drain()
+            self.shut_down(failure, why)
+
+        Job[None](self.reactor, "").start_now(close())
+
+    def abort(self, reason: str) -> None:
+        text = f"rank {self.rank} aborted" + (f": {quoted(reason)}" if reason else "")
+        self.break_off(text, 1, lost=[self.rank])
+        self._aborted = True
+        self.shut_down("it aborted")
+
+
+async def linked(
+    mesh: Mesh,
+    absent: Iterable[int] = (),
+    witnesses: Mapping[int, Channel] | None = None,
+    patience: float = math.inf,
+) -> Mesh:
+    try:
+        await mesh.link(absent, witnesses or {}, patience)
+    except BaseException:
+        mesh.shut_down()
+        raise
+    return mesh
