@@ -333,6 +333,17 @@ def test_a_tree_lands_in_place_or_in_new_memory(trio):
         assert all(leaf.eq(1).all() for leaf in tree["tied"])
 
 
+def test_a_blocking_call_may_follow_a_tree_that_was_only_started():
+    def member(group):
+        started = group.ibroadcast({"rank": group.rank})
+        group.barrier()
+        return started.wait()
+
+    with threads(2) as groups:
+        assert each(groups, member) == [{"rank": 0}] * 2
+        assert groups[1].ibroadcast(None).cancel()
+
+
 def test_a_receive_may_be_strided_time_out_or_be_cancelled(trio):
     target = np.zeros(6)[::2]
     with pytest.raises(TimeoutError):

@@ -137,6 +137,8 @@ cdef class Collective(Operation):
             self.runner.check_not_forked()
             if self.runner.drive_here(&self.entry, WAITS, until) != NEEDS_PYTHON:
                 if not self.is_finished():
+                    if not load_acquire(&self.runner.halted):  # its turn may come only later
+                        self.runner.start_thread()
                     self.runner.hand_over()
                     waiting.wait(self, max(0.0, until - monotonic()))
                 return
@@ -430,7 +432,10 @@ cdef class Runner:
 
     cdef void ring(self) noexcept nogil:
         cdef uint64_t one = 1
-        write(self.alarm.event.fd, &one, sizeof(one))
+        lock(&self.alarm.mutex)
+        if self.alarm.event.fd >= 0:
+            write(self.alarm.event.fd, &one, sizeof(one))
+        unlock(&self.alarm.mutex)
 
     # The group's thread
 
@@ -574,3 +579,6 @@ cdef class Runner:
         self.execution.free_memory()
         store_release(&self.driven, False)
         self.channels.clear()
+        lock(&self.alarm.mutex)
+        close_descriptor(&self.alarm.event)
+        unlock(&self.alarm.mutex)

@@ -328,9 +328,10 @@ cdef inline uint64_t slot_start(Schedule* s, uint64_t index) noexcept nogil:
 
 
 cdef void receive_parts(Schedule* s, Steps* steps, uint64_t index) noexcept nogil:
+    """Even empty parts are sent, or a member with a short row would run ahead of the rest."""
     cdef uint64_t size = piece_size(s, data_row_size(s, s.rank), index)
     cdef int block
-    for block in range(1, s.members if size else 0):
+    for block in range(1, s.members if index < s.slices else 0):
         transfer(
             steps, RECEIVE, above(s, block), PARTS,
             Place(SCRATCH, slot_start(s, index) + block * s.piece), size, index + 1,
@@ -341,14 +342,13 @@ cdef void move_pieces(Schedule* s, Steps* steps, Action action, uint64_t index) 
     """Sends each owner its part of a slice, or receives its result."""
     cdef uint64_t size, start
     cdef int distance, rank
-    for distance in range(1, s.members):
+    for distance in range(1, s.members if index < s.slices else 0):
         rank = below(s, distance)
         start = data_row(s, rank) + index * s.piece
-        if (size := piece_size(s, data_row_size(s, rank), index)) == 0:
-            pass
-        elif action == SEND:
+        size = piece_size(s, data_row_size(s, rank), index)
+        if action == SEND:
             transfer(steps, SEND, rank, PARTS, Place(DATA, start), size, index + SLOTS)
-        elif wants_all(s, s.rank):
+        elif size and wants_all(s, s.rank):
             transfer(steps, RECEIVE, rank, RESULTS, Place(OUT, start), size, index + SLOTS)
 
 

@@ -49,7 +49,7 @@ class TransferBase(OperationBase[T]):
         super().__init__(operation, group)
         if not operation.finished:
             self._mesh.transfers.add(operation)
-            if self._mesh.cause:
+            if self._mesh.fate.cause:
                 operation.cancel()
 
     def __del__(self) -> None:
@@ -62,8 +62,8 @@ class TransferBase(OperationBase[T]):
         mesh, rank = self._mesh, self._rank
         if rank is not None and isinstance(error, Closed | PeerLost | ProtocolError):
             return submit(mesh.reactor, "", functools.partial(mesh.blame, rank))
-        if (mesh.cause or mesh.closed) and type(error) in (Error, Closed, PeerLost):
-            return submit(mesh.reactor, "", mesh.explain)
+        if (mesh.fate.cause or mesh.fate.closed) and type(error) in (Error, Closed, PeerLost):
+            return submit(mesh.reactor, "", mesh.fate.explain)
         return None
 
 
@@ -92,7 +92,8 @@ class GroupBase(Generic[OperationT]):
         mesh = self._mesh
         names = sorted({channel.opened.stream.name for channel in mesh.channels.values()})
         over = f" over {' and '.join(names)}" if names else ""
-        state = "closed" if mesh.closed else f"broken: {mesh.cause.text}" if mesh.cause else "open"
+        cause = mesh.fate.cause
+        state = "closed" if mesh.fate.closed else f"broken: {cause.text}" if cause else "open"
         return f"<ferrule group: rank {mesh.rank} of {mesh.size} at {self.address}{over}, {state}>"
 
     def __reduce__(self) -> Any:
@@ -192,14 +193,14 @@ class GroupBase(Generic[OperationT]):
         return mesh.channels[rank]
 
     def _check_whole(self) -> None:
-        if self._mesh.cause or self._mesh.closed:
-            raise self._mesh.explain()
+        if self._mesh.fate.cause or self._mesh.fate.closed:
+            raise self._mesh.fate.explain()
 
     def _transfer(self, rank: int, start: Callable[..., Operation[Any]], *arguments: Any) -> Any:
         try:
             operation = start(self._channel_to(rank), *arguments)
         except (Closed, PeerLost, ProtocolError) as error:
-            if self._mesh.closed:
+            if self._mesh.fate.closed:
                 raise
             operation = Operation()
             operation.fail(error.with_traceback(None))
@@ -228,15 +229,21 @@ class GroupBase(Generic[OperationT]):
         return self._mesh.timeout if timeout is None else check_timeout(timeout)
 
     def _start_split(self, color: int | None, timeout: float | None) -> Operation[Any]:
-        return changing().start_split(self._mesh, color, timeout)  # type: ignore[no-any-return]
+        from ferrule._connect.groups.changing import start_split
+
+        return start_split(self._mesh, color, timeout)
 
     def _start_shrink(
         self, exclude: Iterable[int], min_size: int | None, limit: float
     ) -> Operation[Any]:
-        return changing().start_shrink(self._mesh, exclude, min_size, limit)  # type: ignore[no-any-return]
+        from ferrule._connect.groups.changing import start_shrink
+
+        return start_shrink(self._mesh, exclude, min_size, limit)
 
     def _start_admit(self, limit: float) -> Operation[Any]:
-        return changing().start_admit(self._mesh, limit)  # type: ignore[no-any-return]
+        from ferrule._connect.groups.changing import start_admit
+
+        return start_admit(self._mesh, limit)
 
     def _start_abort(self, reason: str) -> Operation[None]:
         if not isinstance(reason, str):
@@ -248,7 +255,7 @@ class GroupBase(Generic[OperationT]):
 
     def _start_close(self, failure: str | None = None, waits: bool = True) -> Operation[None]:
         mesh = self._mesh
-        if mesh.closed or mesh.reactor.inherited:
+        if mesh.fate.closed or mesh.reactor.inherited:
             return finished()
         if not waits or must_not_wait():
             mesh.reactor.call_soon(mesh.close_unattended, failure)
@@ -263,12 +270,6 @@ def _transfers() -> Any:
     from ferrule._api.groups import transfers
 
     return transfers
-
-
-def changing() -> Any:
-    from ferrule._connect.groups import changing
-
-    return changing
 
 
 def forming() -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ferrule._api import trees
 from ferrule._base.errors import Mismatch, ProtocolError
-from ferrule._base.operation import Operation, cancelled_error
+from ferrule._base.operation import Operation
 from ferrule._connect.groups.mesh import Mesh
 from ferrule._connect.groups.stores import in_thread
 from ferrule._progress import waiting
@@ -52,7 +52,12 @@ class TreeBroadcast(Operation[Any]):
         return "broadcasting a tree"
 
     def cancel(self) -> bool:
-        return any([call.cancel() for call in self._calls]) and self.fail(cancelled_error())
+        stopped = self._give_up()
+        waiting.wait(self, _FOREVER)  # for its thread, which has nothing more to wait for
+        return stopped
+
+    def _give_up(self) -> bool:
+        return sum(call.cancel() for call in self._calls) > 0
 
     def start(self) -> Operation[Any]:
         return in_thread(self.run, self)
@@ -61,8 +66,7 @@ class TreeBroadcast(Operation[Any]):
         try:
             return self._receive() if self._parts is None else self._send(*self._parts)
         finally:
-            for call in self._calls:
-                call.cancel()
+            self._give_up()
             self._tree = self._parts = self._plan = None
 
     def _step(self, index: int, buffers: list[Any]) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 from ferrule._base.address import Address
 from ferrule._base.errors import GroupBroken
 from ferrule._connect.groups.door import Newcomer
-from ferrule._connect.groups.forming import LINK_PATIENCE
-from ferrule._connect.groups.mesh import Mesh, linked
+from ferrule._connect.groups.linking import link, patience_for
+from ferrule._connect.groups.mesh import Mesh
 from ferrule._connect.groups.talking import address_in, tell
 from ferrule._progress.collectives import Collective
 from ferrule._protocol.group_messages import Purpose, Welcome, name_ranks
@@ -30,8 +30,7 @@ def _successor(old: Mesh, event: object, members: Sequence[int], added: list[Add
 
 async def _link(old: Mesh, new: Mesh, members: Sequence[int], absent: Iterable[int] = ()) -> Mesh:
     witnesses = {at: old.channels[rank] for at, rank in enumerate(members) if rank in old.channels}
-    patience = LINK_PATIENCE * old.door.options.handshake_timeout
-    return await linked(new, absent, witnesses, patience)
+    return await link(new, witnesses, absent, patience_for(old.door.options))
 
 
 def _start(mesh: Mesh, step: str, steps: Coroutine[Any, None, Any]) -> Job[Any]:
@@ -51,8 +50,8 @@ def start_split(mesh: Mesh, color: int | None, timeout: float | None) -> Job[Mes
         await outcome(call)
         if color is None:
             return None
-        if mesh.closed:
-            raise mesh.explain()
+        if mesh.fate.closed:
+            raise mesh.fate.explain()
         members = [rank for rank in range(mesh.size) if colors[2 * rank : 2 * rank + 2] == own]
         return await _link(mesh, _successor(mesh, call.number, members, []), members)
 
@@ -95,7 +94,7 @@ async def _admit(old: Mesh, call: Collective, waiting: Sequence[int], limit: flo
     except BaseException:
         old.break_off(f"rank {old.rank} could not finish admit()")
         raise
-    broken = old.cause is not None or len(agreed.members) < old.size
+    broken = old.fate.cause is not None or len(agreed.members) < old.size
     new = await _replace(old, agreed, "admit")
     if broken:  # some members may have come by `shrink`, and so be a call behind
         new.break_off("the group before it broke during admit()")
@@ -126,15 +125,15 @@ async def _agree(
     membership, started = mesh.membership, time.monotonic()
     interval = min(limit, mesh.door.options.peer_timeout) / (2 * SILENT_TICKS + 2)
     next_tick = started + interval
-    if mesh.closed:
-        raise mesh.explain()
+    if mesh.fate.closed:
+        raise mesh.fate.explain()
     details = [newcomer.details for newcomer in newcomers]
     mesh.send_agreement(membership.start(exclude=exclude, min_size=min_size, newcomers=details))
     try:
         while membership.result is None:
             await mesh.jobs.change(max(0.0, next_tick - time.monotonic()))
-            if mesh.closed:
-                raise mesh.explain()
+            if mesh.fate.closed:
+                raise mesh.fate.explain()
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + interval
                 if math.isinf(limit) or now - started < limit / 3:
@@ -152,7 +151,7 @@ async def _agree(
 def _failure(mesh: Mesh, failure: Failure, excluded: list[int]) -> GroupBroken:
     text = f"rank {mesh.rank} has no place in a new group: {failure.reason.value}"
     if failure.reason is not Reason.TOO_FEW:
-        return GroupBroken(text, lost=tuple(mesh.cause.lost if mesh.cause else ()))
+        return GroupBroken(text, lost=tuple(mesh.fate.cause.lost if mesh.fate.cause else ()))
     text += f", since it needs {failure.min_size} of {mesh.size} (min_size)"
     if failure.missing:
         text += f", and lacks {name_ranks(failure.missing)}"

@@ -16,7 +16,8 @@ from ferrule._base.options import OptionArguments, Options, check_count, parse_o
 from ferrule._connect import opening
 from ferrule._connect.groups import stores
 from ferrule._connect.groups.door import Door, Request, listen
-from ferrule._connect.groups.mesh import Mesh, linked
+from ferrule._connect.groups.linking import link, patience_for
+from ferrule._connect.groups.mesh import Mesh
 from ferrule._connect.groups.talking import Jobs, address_in, hear, tell
 from ferrule._progress.channel import Channel
 from ferrule._protocol.group_messages import (
@@ -37,7 +38,6 @@ from ferrule._runtime.reactor import Reactor, get_reactor
 from ferrule._runtime.tasks import Job, outcome
 
 LOOPBACK = Address("127.0.0.1", 0)
-LINK_PATIENCE = 3  # times handshake_timeout, for members that are known to be about to connect
 _NEWS_INTERVAL = 0.05
 _LINGER = 3.0  # after a conflict, so that members that come a moment later learn of it too
 _ASKING_TIME = 2.0
@@ -104,9 +104,9 @@ class _Forming:
 
     async def link_all(self, mesh: Mesh) -> Mesh:
         self.set_step("connecting to the other members")
-        await linked(mesh, (), self.channels)
+        await link(mesh, self.channels)
         if len(mesh.channels) + 1 < mesh.size:
-            error = mesh.explain()
+            error = mesh.fate.explain()
             mesh.shut_down()
             raise error
         return mesh
@@ -156,8 +156,8 @@ class _Guest(_Forming):
             welcome = await hear(channel, Welcome)
         except OSError as error:
             raise GroupBroken(f"the group ended before it admitted anyone ({error})") from None
-        patience = LINK_PATIENCE * self.options.handshake_timeout
-        return await linked(self.mesh_for(door, welcome), welcome.absent, patience=patience)
+        mesh = self.mesh_for(door, welcome)
+        return await link(mesh, {}, welcome.absent, patience_for(self.options))
 
 
 class _Host(_Forming):

@@ -14,8 +14,8 @@ from typing import Any
 from ferrule._base.address import Address
 from ferrule._base.errors import Closed, Error, GroupBroken, Mismatch, PeerLost, ProtocolError
 from ferrule._base.operation import Operation
-from ferrule._connect import opening
-from ferrule._connect.groups.door import Door, Request
+from ferrule._connect.groups.door import Door
+from ferrule._connect.groups.fate import LATER, Fate
 from ferrule._connect.groups.talking import Jobs, tell
 from ferrule._progress.channel import Channel
 from ferrule._progress.collectives import Runner
@@ -41,11 +41,10 @@ from ferrule._protocol.schedules import Flow
 from ferrule._runtime.reactor import READABLE, log
 from ferrule._runtime.tasks import Job, Pause, outcome, when_finished
 
-LATER = 2**63 - 1  # as a notice's first call: those that have been entered may go on
-_GRACE = 0.5  # for them, after a death
+_GRACE = 0.5  # after a death, for the calls that had been entered
 _SURVEY_TIME = 1.0  # for members to say which call they are in
-_WITNESS_INTERVAL = 0.05
 _CLOSED = "the group is closed"
+_MAX_TOLD = 3  # deaths that a message describes
 _BATCH = 64  # messages from one member in a turn
 
 
@@ -55,7 +54,8 @@ class Mesh:
     ) -> None:
         self.door, self.reactor, self.name, self.timeout = door, door.reactor, name, timeout
         self.rank, self.size, self.addresses = rank, len(addresses), addresses
-        self.runner = Runner(rank, self.size, timeout, door.options.spin, self.explain)
+        self.fate = Fate()
+        self.runner = Runner(rank, self.size, timeout, door.options.spin, self.fate.explain)
         self.membership = Membership(rank, self.size)
         self.jobs = Jobs(self.reactor)
         self.channels: dict[int, Channel] = {}
@@ -63,86 +63,24 @@ class Mesh:
         self.ended: dict[int, str] = {}  # why, by rank
         self.answers: dict[int, int] = {}
         self.transfers: set[Operation[Any]] = set()  # between two members; any thread changes it
-        self.cause: Notice | None = None
-        self.closed = ""  # or else, why
         self._receives: dict[int, Operation[bytearray]] = {}
-        self._accepting: set[int] = set()
-        self._has_fault = self._aborted = False
-        self._entered_at_close = LATER
+        self._dead: list[int] = []
+        self._has_fault = False
         self.reactor.watch(self.runner.fd, READABLE, self._on_alarm)
         door.retain()
 
-    def explain(self, number: int = LATER) -> Error:
-        """For any thread: the error of a call that comes too late."""
-        cause = self.cause
-        if cause is None or (number > self._entered_at_close and not self._aborted):
-            return Closed(self.closed)
-        if number <= cause.mismatch:
-            return Mismatch(cause.text)
-        text = f"the group is broken: {cause.text}"
-        return GroupBroken(text, lost=tuple(cause.lost), late=tuple(cause.late))
-
-    # Linking
-
-    async def link(
-        self, absent: Iterable[int], witnesses: Mapping[int, Channel], patience: float
-    ) -> None:
-        """Until each member is connected or given up. The lower of two ranks dials.
-
-        `witnesses` are older connections to them, which they keep until they have dialed.
-        """
-        deadline = time.monotonic() + patience
-        self._give_up(absent, "did not confirm the new group")
-        self.door.expect(self.name, self._on_link)
-        for rank in sorted(self.unlinked):
-            if rank > self.rank:
-                self.jobs.spawn(self._dial(rank))
-        while self.unlinked:
-            await self.jobs.change(_WITNESS_INTERVAL)
-            awaited = self.unlinked - self._accepting
-            gone = [r for r in awaited & witnesses.keys() if r < self.rank and witnesses[r].closed]
-            self._give_up(gone, "left before it had connected")
-            if time.monotonic() > deadline:
-                self._give_up(self.unlinked, f"did not connect within {patience:g} s")
-
-    async def _dial(self, rank: int) -> None:
-        hello, options = pack(Link(self.name, self.rank)), self.door.options
-        try:
-            channel = await opening.dial(
-                self.reactor, self.addresses[rank], None, hello, options, lambda step: None
-            )
-        except OSError as error:
-            self._give_up([rank], f"cannot be reached from rank {self.rank} ({error})")
-        else:
-            self._add(rank, channel)
-
-    def _on_link(self, rank: int, request: Request) -> None:
-        if rank < self.rank and rank in self.unlinked and rank not in self._accepting:
-            self._accepting.add(rank)
-            self.jobs.spawn(self._accept(rank, request))
-        else:
-            request.reject(b"that rank is not awaited")
-
-    async def _accept(self, rank: int, request: Request) -> None:
-        try:
-            channel = await request.run_accept(b"")
-        except OSError as error:
-            self._give_up([rank], f"could not connect to rank {self.rank} ({error})")
-        else:
-            self._add(rank, channel)
-
-    def _add(self, rank: int, channel: Channel) -> None:
+    def add(self, rank: int, channel: Channel) -> None:
         if rank not in self.unlinked:
             channel.abort()
             return
         self.unlinked.remove(rank)
         self.channels[rank] = channel
         self.runner.connect(rank, channel)
-        if self.cause:
-            tell(channel, self.cause)
+        if self.fate.cause:
+            tell(channel, self.fate.cause)
         self._read(rank)
 
-    def _give_up(self, ranks: Iterable[int], why: str) -> None:
+    def give_up(self, ranks: Iterable[int], why: str) -> None:
         if ranks := sorted(self.unlinked.intersection(ranks)):
             self.unlinked.difference_update(ranks)
             for rank in ranks:
@@ -157,7 +95,7 @@ class Mesh:
         channel = self.channels[rank]
         try:
             for _ in range(_BATCH):
-                if self.closed or rank in self.ended:
+                if self.fate.closed or rank in self.ended:
                     return
                 if (receive := self._receives.get(rank)) is None:
                     receive = self._receives[rank] = start_reserved_receive(channel, CONTROL)
@@ -176,7 +114,7 @@ class Mesh:
             if not message.first or max([0, *lost, *late]) >= self.size:
                 raise ProtocolError("it named a call or a rank that does not exist")
             self._break(message._replace(text=quoted(message.text), lost=lost, late=late))
-            self._give_up(lost, "was lost")
+            self.give_up(lost, "was lost")
         elif isinstance(message, Ask):
             tell(self.channels[rank], Answer(self.runner.entered))
         elif isinstance(message, Answer):
@@ -196,9 +134,19 @@ class Mesh:
             reason = error.reason if isinstance(error, PeerLost) else ""
             self.ended[rank] = f"gave up: {quoted(reason)}" if reason else f"was lost ({error})"
             self.channels[rank].abort()
-            self.break_off(f"rank {rank} {self.ended[rank]}", lost=[rank])
+            self._dead.append(rank)
+            if len(self._dead) == 1:
+                self._report_deaths()
         self.send_agreement(self.membership.lose(rank))
         self.jobs.note_change()
+
+    def _report_deaths(self) -> None:
+        """This one may only be the first that was noticed, so it hears the others first."""
+        for rank, channel in list(self.channels.items()):
+            channel.refresh()
+            self._read(rank)
+        text = "; ".join(f"rank {rank} {self.ended[rank]}" for rank in self._dead[:_MAX_TOLD])
+        self.break_off(text, lost=self._dead)
 
     def send_agreement(self, sends: Sends) -> None:
         for rank, data in sends:
@@ -228,17 +176,17 @@ class Mesh:
         if rank in self.channels:
             self._read(rank)
         self.break_off(f"rank {rank} {self.ended.get(rank, 'was lost')}", first, lost=[rank])
-        return self.explain()
+        return self.fate.explain()
 
     def _break(self, notice: Notice) -> None:
         """The first cause stands. A later notice can only fail more calls."""
-        known, first = self.cause, min(notice.first, self.runner.entered + 1)
-        if self.closed or (known and known.first <= first):
+        known, first = self.fate.cause, min(notice.first, self.runner.entered + 1)
+        if self.fate.closed or (known and known.first <= first):
             return
         cause = (known or notice)._replace(first=first)
         for channel in self.channels.values():
             tell(channel, cause)
-        self.cause = cause
+        self.fate.cause = cause
         self.runner.refuse_from(first)
         self._fail_calls()
         if not known:
@@ -309,7 +257,7 @@ class Mesh:
         """Those that have left, and those that are not known to have entered this call."""
         deadline = time.monotonic() + _SURVEY_TIME
         self.ask_all()
-        while not self.cause and (left := deadline - time.monotonic()) > 0:
+        while not self.fate.cause and (left := deadline - time.monotonic()) > 0:
             if self.answers.keys() | self.ended.keys() >= self.channels.keys():
                 break
             await self.jobs.change(left)
@@ -326,19 +274,19 @@ class Mesh:
     async def close(self, failure: str | None = None) -> None:
         """Waits until the others hold what was sent, unless the group is broken."""
         try:
-            if failure is None and not self.cause:
+            if failure is None and not self.fate.cause:
                 await self.drain()
         finally:
-            broken, channels = self.cause is not None, list(self.channels.values())
+            broken, channels = self.fate.cause is not None, list(self.channels.values())
             self.shut_down(failure)
         for closing in [] if broken else [channel.close() for channel in channels]:
             if not closing.finished:
                 await Pause(operation=closing)
 
     def shut_down(self, failure: str | None = None, why: str = _CLOSED) -> None:
-        if self.closed:
+        if self.fate.closed:
             return
-        self._entered_at_close, self.closed = self.runner.entered, why
+        self.fate.last_call, self.fate.closed = self.runner.entered, why
         self.door.groups.pop(self.name, None)
         self.door.release()
         self.reactor.unwatch(self.runner.fd)
@@ -361,19 +309,5 @@ class Mesh:
     def abort(self, reason: str) -> None:
         text = f"rank {self.rank} aborted" + (f": {quoted(reason)}" if reason else "")
         self.break_off(text, 1, lost=[self.rank])
-        self._aborted = True
         self.shut_down("it aborted")
-
-
-async def linked(
-    mesh: Mesh,
-    absent: Iterable[int] = (),
-    witnesses: Mapping[int, Channel] | None = None,
-    patience: float = math.inf,
-) -> Mesh:
-    try:
-        await mesh.link(absent, witnesses or {}, patience)
-    except BaseException:
-        mesh.shut_down()
-        raise
-    return mesh
+        self.fate.last_call = LATER
