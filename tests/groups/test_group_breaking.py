@@ -51,7 +51,9 @@ def test_every_member_learns_of_a_mismatch_and_gets_no_data(name, count):
 @pytest.mark.parametrize("odd", [1, 3])
 def test_a_row_of_another_size_is_a_mismatch_even_for_those_who_do_not_get_it(odd):
     with threads(3) as groups:
-        for error in errors(groups, lambda g: g.gather(ones(odd if g.rank == 2 else 2), out=ones(6))):
+        for error in errors(
+            groups, lambda g: g.gather(ones(odd if g.rank == 2 else 2), out=ones(6))
+        ):
             assert type(error) is ferrule.Mismatch
             assert f"rank 2 sent {4 * odd} bytes to rank 0, which expected 8" in str(error)
 
@@ -110,7 +112,7 @@ def test_abort_ends_every_call_and_names_that_member(front):
             groups[2].irecv_into(bytearray(1), 0),
         ]
         groups[2].abort("out of \x1b memory")
-        for error in [*(error_of(each.wait) for each in started), error_of(groups[0].send, b"", 1)]:
+        for error in [*(error_of(call.wait) for call in started), error_of(groups[0].send, b"", 1)]:
             assert type(error) is ferrule.GroupBroken and error.lost == (2,)
             assert "rank 2 aborted: out of \\x1b memory" in str(error)
 
@@ -194,6 +196,13 @@ def test_half_of_a_group_goes_on_only_with_a_lower_min_size():
         assert each(groups[2:], lambda g: add_up(g.shrink(min_size=2), g.rank)) == [5, 5]
 
 
+def test_the_last_member_may_go_on_alone():
+    with threads(2) as (first, second):
+        first.abort()
+        with second.shrink(min_size=1) as alone:
+            assert (alone.rank, alone.size, add_up(alone, 5)) == (0, 1, 5)
+
+
 def test_shrink_goes_on_without_a_member_that_never_calls_it():
     with threads(3) as groups:
         assert each(groups[:2], lambda group: group.shrink(timeout=2).size) == [2, 2]
@@ -223,7 +232,7 @@ def test_newcomers_that_dial_any_member_become_the_last_ranks(front):
         newcomers = [background(join, group.address) for group in groups]
         eventually(lambda: all(map(waiting, groups)))
         assert each(groups, lambda group: add_up(group.admit(), 1)) == [202, 202]
-        assert [each.result(PATIENCE) for each in newcomers] == [(2, 202), (3, 202)]
+        assert [one.result(PATIENCE) for one in newcomers] == [(2, 202), (3, 202)]
 
 
 def test_a_newcomer_learns_that_the_group_has_ended():

@@ -193,7 +193,9 @@ def test_every_operator_on_floats_of_which_the_short_ones_are_rounded_once(trio,
     with np.errstate(all="ignore"):
         wide = operands.astype("f4") if short else operands
         for op in "sum", "prod", "min", "max", "mean":
-            expected = functools.reduce(FUNCTIONS.get(op, np.add), wide) / (3 if op == "mean" else 1)
+            expected = functools.reduce(FUNCTIONS.get(op, np.add), wide) / (
+                3 if op == "mean" else 1
+            )
             found = reduced(trio, operands, op).astype("f8")
             np.testing.assert_array_equal(found, expected.astype(dtype).astype("f8"), op)
 
@@ -329,7 +331,9 @@ def test_a_tree_lands_in_place_or_in_new_memory(trio):
     trees = each(trio, lambda group: group.broadcast(given[group.rank], root=1))
     assert trees[0] is given[0] and trees[0]["tied"][0] is weight
     for tree in trees:
-        assert tree["step"] == 1 and tree["more"][0].tolist() == [1, 1, 1] and tree["more"][1] == "1"
+        assert (
+            tree["step"] == 1 and tree["more"][0].tolist() == [1, 1, 1] and tree["more"][1] == "1"
+        )
         assert all(leaf.eq(1).all() for leaf in tree["tied"])
 
 
@@ -369,6 +373,8 @@ def test_receives_from_any_rank_each_get_one_message(trio):
 def test_options_reach_the_connections(options):
     with threads(3, **options) as groups:
         for count in 3, 600_000:
-            assert same(reduced(groups, [values(r, count) for r in range(3)], "sum"), total(3, count))
+            assert same(
+                reduced(groups, [values(r, count) for r in range(3)], "sum"), total(3, count)
+            )
         channels = groups[1]._mesh.channels.values()
         assert all(channel.opened.encrypted == ("secret" in options) for channel in channels)

@@ -63,7 +63,9 @@ def test_a_store_may_be_used_again_and_members_on_one_host_listen_on_loopback(ho
     for store in [Store()] * 2 + [BlockingStore()]:
         hosts = each(
             [2, 1, 0],
-            lambda rank, store=store: meet(ferrule.Group(store=store, host=host, rank=rank, size=3)),
+            lambda rank, store=store: meet(
+                ferrule.Group(store=store, host=host, rank=rank, size=3)
+            ),
         )
         assert hosts == ["127.0.0.1"] * 3
 
@@ -82,6 +84,12 @@ def test_a_store_that_blocks_or_fails_does_not_hang():
 def test_a_rank_that_is_claimed_twice_is_named_to_all(ranks):
     for error in form_each([(rank, 3, {}) for rank in ranks]):
         assert f"two members claim rank {ranks[1]}" in str(error)
+
+
+def test_two_that_claim_rank_0_in_a_store_are_both_told():
+    store = Store()
+    for error in errors([0, 0], lambda rank: ferrule.Group(store=store, rank=0, size=2, timeout=4)):
+        assert "two members claim rank 0" in str(error)
 
 
 def test_differing_sizes_are_named_to_all():

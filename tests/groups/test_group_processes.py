@@ -87,7 +87,9 @@ def test_a_death_ends_calls_that_wait_for_someone_else_and_a_stopped_member_is_l
         assert call_all(members[1:4], meet, 0.5) == [((), (0,))] * 3
         assert call_all(members[1:4], shrink) == [(0, 6), (1, 6), (2, 6)]
         members[0].resume()
-        assert isinstance(members[0].call(lambda my: error_of(my.group.shrink)), ferrule.GroupBroken)
+        assert isinstance(
+            members[0].call(lambda my: error_of(my.group.shrink)), ferrule.GroupBroken
+        )
 
 
 def test_a_call_advances_while_python_keeps_the_gil_and_ctrl_c_breaks_the_group(tmp_path):
@@ -129,7 +131,9 @@ def test_a_call_advances_while_python_keeps_the_gil_and_ctrl_c_breaks_the_group(
         call_all(members, shrink)
         members[0].call(lambda my: setattr(my, "pending", my.group.ibarrier()))
         assert members[0].exit() == 0
-        assert members[1].call(lambda my: error_of(my.group.recv_into, bytearray(1), 0)).lost == (0,)
+        assert members[1].call(lambda my: error_of(my.group.recv_into, bytearray(1), 0)).lost == (
+            0,
+        )
 
 
 class FileStore:

@@ -17,7 +17,7 @@ from ferrule._base.options import OptionArguments, Options
 
 RECORD = Path(__file__).with_name("surface.txt")
 # Programs get the other classes from a call, so their constructors are no promise.
-CONSTRUCTED = {"Address", "Client", "Interface", "Messenger", "Node"}
+CONSTRUCTED = {"Address", "Client", "Group", "Interface", "Messenger", "Node"}
 PROTOCOLS = {"__enter__", "__aenter__", "__iter__", "__aiter__", "__await__"}
 
 

@@ -62,7 +62,9 @@ class AccessDenied(Error):
 class GroupBroken(Error):
     """A group can make no more calls. `lost` and `late` are the ranks that caused it, if any."""
 
-    def __init__(self, *args: object, lost: tuple[int, ...] = (), late: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self, *args: object, lost: tuple[int, ...] = (), late: tuple[int, ...] = ()
+    ) -> None:
         super().__init__(*args)
         self.lost, self.late = lost, late
 

@@ -30,6 +30,8 @@ from ferrule._progress.operands cimport Call, Header, Operands, check_rank
 from ferrule._progress.polling cimport FINISHED, NEEDS_PYTHON, Outcome, Wait, poll, this_thread
 from ferrule._protocol.schedules cimport CARRIED, Kind
 
+import contextlib
+
 from ferrule._base import errors
 from ferrule._base.operation import cancelled_error
 
@@ -251,7 +253,7 @@ cdef class Runner:
         entry.completion, entry.collective = &collective.completion, <void*>collective
         if operands is not None:
             collective.operands, collective.mirrors = operands, operands.mirrors
-            entry.call = &operands.call
+            entry.call, entry.wants_python = &operands.call, operands.mirrors is not None
         lock(&self.mutex)
         entry.number = self.last_number = self.last_number + 1
         if entry.call != NULL:
@@ -294,10 +296,9 @@ cdef class Runner:
                 collective = <Collective>entry.collective
                 Py_DECREF(collective)
                 if entry.wants_python:
-                    try:
+                    with contextlib.suppress(Exception):  # its own `result` meets that again
                         collective.let_go()
-                    finally:
-                        collective.run_callbacks()
+                    collective.run_callbacks()
         return 0
 
     cdef bint abandon(self, Collective collective) except -1:

@@ -151,7 +151,8 @@ cdef class Execution:
     cdef void post(self, Step* step, Gil* gil) noexcept nogil:
         cdef Exchange* exchange = <Exchange*>pop(&self.spare)
         cdef void* channel = self.channels[step.peer]
-        cdef Header* header = &self.call.header if step.action == SEND else &self.heard
+        cdef bint sends = step.action == SEND
+        cdef Header* header = &self.call.header if sends else &self.heard
         cdef Trouble trouble = NO_TROUBLE
         if exchange == NULL and (exchange := <Exchange*>malloc(sizeof(Exchange))) == NULL:
             self.fail(NO_MEMORY, step, 0)
@@ -165,7 +166,7 @@ cdef class Execution:
             trouble = NO_MEMORY
         elif channel == NULL:
             trouble = ENDED
-        elif step.action == SEND and exchange.memory.size > (<Channel>channel).peer_max_message_size:
+        elif sends and exchange.memory.size > (<Channel>channel).peer_max_message_size:
             trouble = TOO_LARGE
         if trouble:
             self.fail(trouble, step, exchange.memory.size)

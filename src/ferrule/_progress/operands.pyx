@@ -20,8 +20,7 @@ cdef enum:
     MAX_KNOWN = 256
 
 cdef struct Bounds:
-    char* start
-    char* end
+    Py_ssize_t start, end
 
 cdef dict known = {}  # by a library's dtype
 
@@ -79,7 +78,7 @@ cdef bint repeats_items(Layout* layout) noexcept:
 
 
 cdef Bounds bounds_of(Held* held) noexcept:
-    cdef Bounds bounds = Bounds(<char*>held.view.buf, <char*>held.view.buf + held.view.len)
+    cdef Bounds bounds = Bounds(<size_t>held.view.buf, <size_t>held.view.buf + held.view.len)
     cdef Py_ssize_t reach
     cdef int axis
     if held.layout != NULL and held.view.len:
@@ -98,7 +97,7 @@ cdef bint may_overlap(Buffers these, Buffers those) noexcept:
         one = bounds_of(&these.held[i])
         for j in range(those.count):
             other = bounds_of(&those.held[j])
-            if max(<size_t>one.start, <size_t>other.start) < min(<size_t>one.end, <size_t>other.end):
+            if max(one.start, other.start) < min(one.end, other.end):
                 return True
     return False
 
@@ -177,11 +176,12 @@ cdef class Operands:
             is_flat(self.call.data, s.itemsize), is_flat(self.call.out, s.itemsize)
         )
         memcpy(self.call.header.dtype, self.items.padded, sizeof(self.items.padded))
-        if kind <= ALLGATHER:
-            self.call.header.count = (s.out_size if kind == ALLGATHER else s.data_size) // s.itemsize
-            self.call.header.digest = digest_of(
-                s.out_rows if kind == ALLGATHER else s.data_rows, s.members
-            )
+        if kind == ALLGATHER:
+            self.call.header.count = s.out_size // s.itemsize
+            self.call.header.digest = digest_of(s.out_rows, s.members)
+        elif kind < ALLGATHER:
+            self.call.header.count = s.data_size // s.itemsize
+            self.call.header.digest = digest_of(s.data_rows, s.members)
         return 0
 
     cdef int hold(self, Buffers buffers, value, bint reads, bint writes) except -1:

@@ -104,14 +104,14 @@ def pack(message: tuple[Any, ...]) -> bytes:
 def parse(data: bytes | bytearray, *kinds: type[M]) -> M:
     """Raises ProtocolError unless it is one of these. RDMA pads private data with zeros."""
     try:
-        code, *values = json.loads(data.rstrip(b"\0")) if len(data) <= _MAX_MESSAGE else ()
+        code, *values = json.loads(data[:_MAX_MESSAGE].rstrip(b"\0"))
     except (ValueError, TypeError, RecursionError):
         raise ProtocolError("it sent something that is not for a group") from None
     for kind in kinds:
         types = list(kind.__annotations__.values())
-        if code == _KINDS.index(kind) + 1 and len(values) == len(types):
-            if all(map(_is_a, values, types)):
-                return kind(*values)
+        fits = len(values) == len(types) and all(map(_is_a, values, types))
+        if fits and code == _KINDS.index(kind) + 1:
+            return kind(*values)
     raise ProtocolError("it sent a group's message that is malformed or out of turn")
 
 
@@ -157,7 +157,9 @@ def describe_call(header: bytes | bytearray) -> str:
     if code not in tuple(Kind):
         return "an unknown call"
     kind, name = Kind(code), printable(dtype.rstrip(b"\0"))
-    terms = [] if kind is Kind.BARRIER else [f"{count} x {name}" if kind <= Kind.ALLGATHER else name]
+    terms = (
+        [] if kind is Kind.BARRIER else [f"{count} x {name}" if kind <= Kind.ALLGATHER else name]
+    )
     if digest:
         terms.append(f"in unequal rows (digest {digest:x})")
     if Kind.ALLREDUCE <= kind <= Kind.REDUCE_SCATTER:

@@ -31,7 +31,9 @@ def _update(own: Any, received: Any) -> Any:
     if not isinstance(own, Mapping | list | tuple):
         return received
     keys = own.keys() if isinstance(own, Mapping) else range(len(own))
-    changed = {key: new for key in keys if (new := _update(own[key], received[key])) is not own[key]}
+    changed = {
+        key: new for key in keys if (new := _update(own[key], received[key])) is not own[key]
+    }
     if not isinstance(own, MutableMapping | list):
         return received if changed else own
     for key, new in changed.items():
@@ -47,6 +49,10 @@ class TreeBroadcast(Operation[Any]):
         self._parts = trees.encode(tree) if mesh.rank == root else None
         self._plan = None if mesh.rank == root or tree is None else trees.planner(tree)
         self._calls = mesh.runner.reserve(3, timeout)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_calls"):  # which Ctrl-C before `run` would leave holding up the rest
+            self._give_up()
 
     def describe(self) -> str:
         return "broadcasting a tree"

@@ -41,6 +41,7 @@ LOOPBACK = Address("127.0.0.1", 0)
 _NEWS_INTERVAL = 0.05
 _LINGER = 3.0  # after a conflict, so that members that come a moment later learn of it too
 _ASKING_TIME = 2.0
+_RESTART_TIME = 0.5
 
 
 def _is_loopback(host: str) -> bool:
@@ -79,13 +80,12 @@ class _Forming:
 
     async def dial(self, address: Address, hello: tuple[Any, ...]) -> Channel:
         return await opening.dial(
-            self.reactor, address, None, pack(hello), self.options, self.set_step
+            self.reactor, address, None, pack(hello), self.options, lambda step: None
         )
 
-    async def dial_when_listening(self, hello: tuple[Any, ...], who: str) -> Channel:
-        def set_step(step: str) -> None:
-            self.set_step(f"{who} has not come: {step}")
-
+    async def dial_when_listening(
+        self, hello: tuple[Any, ...], set_step: Callable[[str], None]
+    ) -> Channel:
         return await opening.once_listening(
             lambda: self.dial(self.address, hello), self.address, set_step
         )
@@ -114,14 +114,18 @@ class _Forming:
 
 class _Guest(_Forming):
     async def form(self, rank: int, size: int, store: Any) -> Mesh:
+        def not_found(why: str) -> None:
+            self.set_step(f"rank 0 has not come, or has had another rank {rank} already ({why})")
+
         if store is None:
-            channel = await self.dial_when_listening(Claim(rank, size, ""), "rank 0")
+            not_found(f"{self.address} does not answer")
+            channel = await self.dial_when_listening(Claim(rank, size, ""), not_found)
         else:
             channel = await stores.find(
                 self.reactor,
                 store,
                 lambda address, token: self.dial(address, Claim(rank, size, token)),
-                self.set_step,
+                not_found,
             )
         self.channels[0], host = channel, channel.opened.local_address.host
         self.set_step("waiting for the other members")
@@ -148,7 +152,8 @@ class _Guest(_Forming):
                 self.set_step(_not_come(message.missing, self.options))
 
     async def join(self) -> Mesh:
-        channel = self.channels[0] = await self.dial_when_listening(Knock(), "the member")
+        self.set_step(f"connecting to {self.address}")
+        channel = self.channels[0] = await self.dial_when_listening(Knock(), self.set_step)
         door = await self.open_door(channel.opened.local_address.host)
         tell(channel, Listening(str(door.address)))
         self.job.step = f"waiting for the group of {self.address} to call admit()"
@@ -164,7 +169,8 @@ class _Host(_Forming):
     async def form(self, size: int, store: Any) -> Mesh:
         self._size, self._jobs = size, Jobs(self.reactor)
         self._token = "" if store is None else os.urandom(8).hex()
-        self._claims = 0
+        self._claims = self._disputes = 0
+        self._asked: set[Channel] = set()
         self._conflict = ""
         self._addresses: dict[int, Address] = {}
         try:
@@ -192,19 +198,43 @@ class _Host(_Forming):
             if store is not None:
                 self.set_step("writing to the store")
                 await stores.publish(store, listener.address, self._token)
-            await self._wait_for_claims()
+                self._jobs.spawn(self._watch(store))
+            while True:
+                await self._wait_for_claims()
+                door = self.door or await self.open_door(self._own_host(listener.address))
+                if await self._hear_addresses(door):
+                    return door
         finally:
             listener.shutdown()
+
+    def _own_host(self, listening: Address) -> str:
         hosts = [channel.opened.local_address.host for channel in self.channels.values()]
-        door = await self.open_door(min(hosts or [listener.address.host], key=_is_loopback))
+        return min(hosts or [listening.host], key=_is_loopback)
+
+    async def _hear_addresses(self, door: Door) -> bool:
+        """False if one has left meanwhile, and may be started again."""
         self.set_step("waiting for the members to listen")
-        for channel in self.channels.values():
+        for channel in set(self.channels.values()) - self._asked:
+            self._asked.add(channel)
             tell(channel, Listen(door.address.host))
-        while len(self._addresses) + 1 < self._size:
-            if lost := tuple(sorted(set(range(1, self._size)) - self.channels.keys())):
-                raise GroupBroken(f"{name_ranks(lost)} left while the group formed", lost=lost)
+        while not self._conflict and len(self._asked) + 1 == self._size:
+            if len(self._addresses) + 1 == self._size and not self._disputes:
+                return True
             await self._jobs.change()
-        return door
+        return False
+
+    async def _watch(self, store: Any) -> None:
+        """The other rank 0 will have had the other members, so it has to be told."""
+
+        async def claim(address: Address, token: str) -> Channel:
+            return await self.dial(address, Claim(0, self._size, token))
+
+        with contextlib.suppress(Exception):  # the store is not needed any more
+            await stores.wait_for_rival(store, self._token)
+            self._conflict = "two members claim rank 0: another has written to the store"
+            job: Job[Channel] = Job(self.reactor, "", undo=Channel.abort)
+            job.start_now(stores.find(self.reactor, store, claim, lambda why: None))
+            (await outcome(job, _ASKING_TIME)).close_unattended()
 
     async def _ask_occupant(self, error: OSError) -> OSError:
         """Whoever has the address may be another rank 0, and then should know too."""
@@ -221,7 +251,8 @@ class _Host(_Forming):
         return error
 
     async def _wait_for_claims(self) -> None:
-        told, next_news = [], 0.0
+        told: list[int] = []
+        next_news = 0.0
         while not self._conflict:
             missing = [rank for rank in range(1, self._size) if rank not in self.channels]
             if not missing:
@@ -233,6 +264,8 @@ class _Host(_Forming):
                     tell(channel, Waiting(missing))
             await self._jobs.change(None if missing == told else _NEWS_INTERVAL)
         self.set_step(self._conflict)
+        for channel in self.channels.values():
+            tell(channel, Refusal(False, self._conflict))
         deadline = time.monotonic() + min(_LINGER, self.timeout / 4)
         while self._claims + 1 < self._size and (left := deadline - time.monotonic()) > 0:
             await self._jobs.change(left)
@@ -246,6 +279,8 @@ class _Host(_Forming):
         request.reject(b"a group is forming here, and this is not one of its members")
 
     async def _attend(self, request: Request, claim: Claim) -> None:
+        if (earlier := self.channels.get(claim.rank)) is not None:
+            await self._wait_for_leaving(earlier)
         try:
             channel = await request.run_accept(b"")
         except OSError:
@@ -254,18 +289,27 @@ class _Host(_Forming):
         self._jobs.note_change()
         if conflict := self._conflict or self._check(claim, request.peer_address):
             self._conflict = conflict
-            for each in [channel, *self.channels.values()]:
-                tell(each, Refusal(False, conflict))
-                each.close_unattended()
+            tell(channel, Refusal(False, conflict))
+            channel.close_unattended()
             return
         self.channels[claim.rank] = channel
-        try:
+        with contextlib.suppress(OSError):
             self._addresses[claim.rank] = address_in((await hear(channel, Listening)).address)
-        except OSError:  # it may be started again
-            if self.channels.get(claim.rank) is channel:
-                del self.channels[claim.rank]
-                self._claims -= not self._conflict
-            channel.abort()
+            self._jobs.note_change()
+            await hear(channel)  # it has no more to say, so this finds that it has gone
+        del self.channels[claim.rank]
+        self._addresses.pop(claim.rank, None)
+        self._asked.discard(channel)
+        self._claims -= not self._conflict
+        channel.abort()
+
+    async def _wait_for_leaving(self, earlier: Channel) -> None:
+        """A member that is started again can be here before the end of its last connection."""
+        deadline = time.monotonic() + _RESTART_TIME
+        self._disputes += 1
+        while earlier in self.channels.values() and (left := deadline - time.monotonic()) > 0:
+            await self._jobs.change(left)
+        self._disputes -= 1
 
     def _check(self, claim: Claim, peer: Address) -> str:
         if claim.size != self._size or claim.rank >= self._size:
@@ -274,7 +318,7 @@ class _Host(_Forming):
                 f"but rank {claim.rank}, at {peer.host}, has size={claim.size}"
             )
         other = self.channels.get(claim.rank)
-        if claim.rank and (other is None or other.closed):
+        if claim.rank and other is None:
             return ""
         first = self.address if other is None else other.opened.peer_address
         return f"two members claim rank {claim.rank}: one at {first.host} and one at {peer.host}"
@@ -291,7 +335,9 @@ def start_forming(
 ) -> Job[Mesh]:
     size, rank = check_count("size", size), check_count("rank", rank, 0)
     if not rank < size <= MAX_SIZE:
-        raise ValueError(f"rank must be below size, and size at most {MAX_SIZE}: not {rank}, {size}")
+        raise ValueError(
+            f"rank must be below size, and size at most {MAX_SIZE}: not {rank}, {size}"
+        )
     if address is not None:
         if store is not None or host is not None:
             raise TypeError("a group forms at an address, or else by a store and perhaps a host")

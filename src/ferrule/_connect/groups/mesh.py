@@ -6,13 +6,12 @@ has finished a call may leave while others are finishing it.
 """
 
 import contextlib
-import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from ferrule._base.address import Address
-from ferrule._base.errors import Closed, Error, GroupBroken, Mismatch, PeerLost, ProtocolError
+from ferrule._base.errors import Closed, Error, PeerLost, ProtocolError
 from ferrule._base.operation import Operation
 from ferrule._connect.groups.door import Door
 from ferrule._connect.groups.fate import LATER, Fate
@@ -27,12 +26,10 @@ from ferrule._protocol.group_messages import (
     Agreement,
     Answer,
     Ask,
-    Link,
     Notice,
     describe_call,
     name_ranks,
     number_of,
-    pack,
     parse,
     quoted,
 )
@@ -217,7 +214,9 @@ class Mesh:
             self.jobs.spawn(self._diagnose(*found))
         self._fail_calls()
 
-    async def _diagnose(self, fault: dict[str, int], ours: bytes, theirs: bytes, limit: float) -> None:
+    async def _diagnose(
+        self, fault: dict[str, int], ours: bytes, theirs: bytes, limit: float
+    ) -> None:
         trouble, peer, number = fault["trouble"], fault["peer"], number_of(ours)
         call, we = describe_call(ours), f"rank {self.rank}"
         if trouble == Trouble.ENDED:

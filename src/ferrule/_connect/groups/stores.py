@@ -24,6 +24,7 @@ KEY = "ferrule/group"
 EVERYWHERE = Address("0.0.0.0", 0)
 _GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
 _FIRST_RETRY, _LONGEST_RETRY = 0.002, 0.1
+_RIVAL_INTERVAL = 0.25
 _DIAL_TIME = 3.0  # for each of several addresses
 
 
@@ -65,21 +66,36 @@ def _read(store: Any) -> Any:
         return None
 
 
+async def _fetch(store: Any) -> Meeting | None:
+    value = await outcome(in_thread(lambda: _read(store), Operation()))
+    return parse(bytes(value), Meeting) if value else None
+
+
+async def wait_for_rival(store: Any, token: str) -> None:
+    """Until another rank 0 has written to the store."""
+    while True:
+        await sleep(_RIVAL_INTERVAL)
+        if (meeting := await _fetch(store)) and meeting.token != token:
+            return
+
+
 async def find(
     reactor: Reactor,
     store: Any,
     dial: Callable[[Address, str], Coroutine[Any, None, Channel]],
     set_step: Callable[[str], None],
 ) -> Channel:
-    """The store may still hold the address of an earlier group, so it is read for each try."""
+    """The store may still hold the address of an earlier group, so it is read for each try.
+
+    `set_step` is told why rank 0 has not been found.
+    """
     delay = _FIRST_RETRY
-    set_step("rank 0 has not come: the store does not have its address")
+    set_step("the store does not have its address")
     while True:
-        if value := await outcome(in_thread(lambda: _read(store), Operation())):
-            meeting = parse(bytes(value), Meeting)
+        if meeting := await _fetch(store):
             near = meeting.place == place().hex()
             addresses = meeting.addresses[:1] if near else meeting.addresses[1:]
-            set_step("rank 0 is on another host, which has no IPv4 address; give it `host`")
+            set_step("its host has no IPv4 address; give it `host`")
             for address in map(address_in, addresses):
                 job: Job[Channel] = Job(reactor, f"connecting to {address}", undo=Channel.abort)
                 try:
@@ -88,6 +104,6 @@ async def find(
                 except (AuthenticationError, TransportUnavailable):
                     raise
                 except OSError as error:
-                    set_step(f"rank 0 cannot be reached ({error})")
+                    set_step(str(error))
         await sleep(delay)
         delay = min(2 * delay, _LONGEST_RETRY)

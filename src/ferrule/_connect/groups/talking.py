@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from ferrule._base.address import Address, parse_destination
 from ferrule._base.errors import ProtocolError
 from ferrule._base.operation import Operation
-from ferrule._protocol.group_messages import CONTROL, M, pack, parse, quoted
 from ferrule._progress.channel import Channel
 from ferrule._progress.receives import start_reserved_receive
 from ferrule._progress.sends import start_reserved_send
+from ferrule._protocol.group_messages import CONTROL, M, pack, parse, quoted
 from ferrule._runtime.reactor import Reactor, log
 from ferrule._runtime.tasks import Job, Pause, outcome
 
