@@ -20,6 +20,7 @@ import time
 from pathlib import Path
 
 import ferrule
+from ferrule._protocol.membership import Membership
 from tests.faults.kit import eventually
 from tests.faults.puppet import ROOT
 from tests.groups.members import PATIENCE, free_address
@@ -59,7 +60,16 @@ def serve(group, log):
             group, members = group.shrink(), None
 
 
+def die_in_next_agreement(*_):
+    def start(*arguments, **options):
+        signal.setitimer(signal.ITIMER_REAL, 1e-6 + random.expovariate(300))
+        return original(*arguments, **options)
+
+    original, Membership.start = Membership.start, start
+
+
 def be_member(folder, address, rank, size):
+    signal.signal(signal.SIGUSR1, die_in_next_agreement)
     with open(Path(folder, str(os.getpid())), "w", buffering=1) as log:
         if int(rank) >= 0:
             serve(ferrule.Group(address, rank=int(rank), size=int(size), timeout=PATIENCE), log)
@@ -85,25 +95,27 @@ def run(folder, size, kills, seed):
         pids = {process.pid for process in alive}
         return all((log := entries(folder, pid)) and set(log[-1][1]) == pids for pid in pids)
 
-    def kill(victim):
-        alive.remove(victim)
-        victim.kill()
-
     with contextlib.ExitStack() as stack, free_address() as address:
         for rank in range(size):
             start(address, rank)
         eventually(all_are_in)
         while kills > 0:
-            # A majority is always left. A second death often falls in the shrink.
+            # A majority is always left. The second dies during the shrink or the admit.
             sponsor, first, second = rng.sample(alive, 3)
+            during = rng.choice(["shrink", "admit"])
+            if during == "shrink":
+                second.send_signal(signal.SIGUSR1)
             time.sleep(rng.uniform(0, 0.05))
-            kill(first)
-            if rng.random() < 0.6:
-                time.sleep(rng.expovariate(100))
-                kill(second)
-            for _ in range(size - len(alive)):
-                kills -= 1
+            alive.remove(first)
+            first.kill()
+            if during == "admit":
+                eventually(all_are_in)
+                second.send_signal(signal.SIGUSR1)
+            alive.remove(second)
+            for _ in range(2):
                 start(entries(folder, sponsor.pid)[-1][2])
+            assert second.wait(PATIENCE) == -signal.SIGALRM
+            kills -= 2
             eventually(all_are_in)
         for process in alive:
             process.send_signal(signal.SIGSTOP)  # so that none reports the end of the others

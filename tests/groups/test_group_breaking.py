@@ -2,11 +2,13 @@
 
 import asyncio
 import random
+import time
 
 import numpy as np
 import pytest
 
 import ferrule
+from ferrule._connect.groups import linking
 from ferrule._progress.sends import start_reserved_send
 from ferrule._protocol import group_messages
 from tests.faults.kit import background, error_of, eventually
@@ -91,6 +93,28 @@ def test_cancelling_gives_the_buffer_back_and_breaks_the_group():
         data.clear()
         for error in error_of(second.wait), error_of(groups[1].allreduce, bytearray(1 << 20)):
             assert type(error) is ferrule.GroupBroken and "rank 0 cancelled" in str(error)
+
+
+def test_a_call_that_is_stopped_midway_never_touches_its_buffers_again(transport):
+    rng = random.Random(0)
+    for stop in ["cancel", "abort", "close"] * 3:
+        with threads(3, transports=[transport]) as groups:
+            data = [ones(1_500_000) for _ in groups]
+            started = [[g.iallreduce(data[g.rank]) for _ in range(50)] for g in groups]
+            waiter = background(error_of, started[0][-1].wait)
+            time.sleep(rng.uniform(0, 0.02))
+            if stop == "cancel":
+                assert started[0][-2].cancel()
+            else:
+                error_of(
+                    groups[0].abort if stop == "abort" else lambda g=groups[0]: g.close(timeout=0)
+                )
+            assert isinstance(waiter.result(PATIENCE), ferrule.Error)
+            for own, calls in zip(data, started, strict=True):
+                assert isinstance(error_of(calls[-1].wait), ferrule.Error)
+                own[:] = -1
+            time.sleep(0.01)
+            assert all((own == -1).all() for own in data)
 
 
 def test_a_cancelled_task_breaks_the_group():
@@ -233,6 +257,29 @@ def test_newcomers_that_dial_any_member_become_the_last_ranks(front):
         eventually(lambda: all(map(waiting, groups)))
         assert each(groups, lambda group: add_up(group.admit(), 1)) == [202, 202]
         assert [one.result(PATIENCE) for one in newcomers] == [(2, 202), (3, 202)]
+
+
+def test_a_newcomer_hears_of_a_death_that_was_not_the_first_break(monkeypatch):
+    """It cannot see for itself the end of a member that has yet to dial it."""
+    stuck, dial = [], linking._dial
+
+    async def dial_or_stall(mesh, rank):
+        if (mesh.rank, rank) != (0, 3):
+            return await dial(mesh, rank)
+        stuck.append(mesh)
+
+    with threads(3, handshake_timeout=PATIENCE) as groups:
+        monkeypatch.setattr(linking, "_dial", dial_or_stall)
+        newcomer = background(ferrule.Group.join, groups[1].address, handshake_timeout=PATIENCE)
+        eventually(groups[1]._mesh.door.newcomers)
+        background(groups[0].admit)
+        others = each(groups[1:], lambda group: group.admit())
+        others[0].ibarrier().cancel()
+        assert "cancelled" in str(error_of(others[1].barrier))
+        stuck[0].reactor.call_soon(stuck[0].shut_down, "its end")
+        others.append(newcomer.result(PATIENCE))
+        monkeypatch.undo()
+        assert each(others, lambda group: add_up(group.shrink(), group.rank)) == [6] * 3
 
 
 def test_a_newcomer_learns_that_the_group_has_ended():

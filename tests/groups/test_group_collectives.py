@@ -1,7 +1,9 @@
 """What each collective computes, on every path that its size or its memory can take."""
 
 import array
+import contextlib
 import functools
+import random
 import weakref
 
 import ml_dtypes
@@ -9,7 +11,7 @@ import numpy as np
 import pytest
 
 import ferrule
-from tests.faults.kit import TRANSPORTS, eventually
+from tests.faults.kit import TRANSPORTS, background, eventually
 from tests.groups.members import PATIENCE, each, threads
 
 # Carried by the roll call, in one slice, and in more slices than there are slots.
@@ -378,3 +380,24 @@ def test_options_reach_the_connections(options):
             )
         channels = groups[1]._mesh.channels.values()
         assert all(channel.opened.encrypted == ("secret" in options) for channel in channels)
+
+
+def test_any_thread_may_take_over_the_driving_at_any_moment(trio):
+    def member(group):
+        order, own = random.Random(0), random.Random(group.rank)
+        started, waiters = [], []
+        for number in range(300):
+            data = np.full(order.choice([1, 1, 1, 20_000, 150_000]), number, "i4")
+            started.append((data, group.iallreduce(data) if own.random() < 0.7 else None))
+            if started[-1][1] is None:
+                group.allreduce(data)
+            elif own.random() < 0.3:
+                waiters.append(background(started[-1][1].wait))
+            if (operation := own.choice(started[-3:])[1]) is not None:
+                with contextlib.suppress(TimeoutError):
+                    operation.wait(timeout=own.choice([0, 1e-4, 1e-3]))
+        group.barrier()
+        assert not any(waiter.result(PATIENCE) for waiter in waiters)
+        assert all((data == 3 * number).all() for number, (data, _) in enumerate(started))
+
+    each(trio, member)

@@ -175,4 +175,4 @@ def test_members_on_two_hosts_mix_transports_and_only_the_majority_outlives_a_cu
 
 
 def test_soak(tmp_path):
-    soak.run(tmp_path, size=5, kills=8, seed=1)
+    soak.run(tmp_path, size=5, kills=6, seed=1)

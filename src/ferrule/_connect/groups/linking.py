@@ -43,7 +43,7 @@ async def link(
         mesh.door.expect(mesh.name, on_request)
         for rank in sorted(rank for rank in mesh.unlinked if rank > mesh.rank):
             mesh.jobs.spawn(_dial(mesh, rank))
-        while mesh.unlinked:
+        while mesh.unlinked and not mesh.fate.closed:
             await mesh.jobs.change(_WITNESS_INTERVAL)
             awaited = (mesh.unlinked - accepting) & witnesses.keys()
             gone = [rank for rank in awaited if rank < mesh.rank and witnesses[rank].closed]

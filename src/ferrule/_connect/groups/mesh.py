@@ -62,6 +62,7 @@ class Mesh:
         self.transfers: set[Operation[Any]] = set()  # between two members; any thread changes it
         self._receives: dict[int, Operation[bytearray]] = {}
         self._dead: list[int] = []
+        self._reported: set[int] = set()  # to the others, as lost
         self._has_fault = False
         self.reactor.watch(self.runner.fd, READABLE, self._on_alarm)
         door.retain()
@@ -75,6 +76,7 @@ class Mesh:
         self.runner.connect(rank, channel)
         if self.fate.cause:
             tell(channel, self.fate.cause)
+            tell(channel, self.fate.cause._replace(lost=sorted(self._reported)))
         self._read(rank)
 
     def give_up(self, ranks: Iterable[int], why: str) -> None:
@@ -84,6 +86,7 @@ class Mesh:
                 self.ended[rank] = why
                 self.send_agreement(self.membership.lose(rank))
             self.break_off(f"{name_ranks(ranks)} {why}", lost=ranks)
+            self._report(ranks)
 
     # Messages
 
@@ -133,17 +136,26 @@ class Mesh:
             self.channels[rank].abort()
             self._dead.append(rank)
             if len(self._dead) == 1:
-                self._report_deaths()
+                self._break_for_deaths()
+            self._report([rank])
         self.send_agreement(self.membership.lose(rank))
         self.jobs.note_change()
 
-    def _report_deaths(self) -> None:
+    def _break_for_deaths(self) -> None:
         """This one may only be the first that was noticed, so it hears the others first."""
         for rank, channel in list(self.channels.items()):
             channel.refresh()
             self._read(rank)
         text = "; ".join(f"rank {rank} {self.ended[rank]}" for rank in self._dead[:_MAX_TOLD])
         self.break_off(text, lost=self._dead)
+        self._report(self._dead)
+
+    def _report(self, lost: list[int]) -> None:
+        """Even after the first cause, since a newcomer may still be waiting for them to dial."""
+        if (cause := self.fate.cause) and not self._reported.issuperset(lost):
+            self._reported.update(lost)
+            for channel in self.channels.values():
+                tell(channel, cause._replace(lost=lost))
 
     def send_agreement(self, sends: Sends) -> None:
         for rank, data in sends:
@@ -184,6 +196,7 @@ class Mesh:
         for channel in self.channels.values():
             tell(channel, cause)
         self.fate.cause = cause
+        self._reported.update(cause.lost)
         self.runner.refuse_from(first)
         self._fail_calls()
         if not known:
