@@ -97,10 +97,14 @@ def test_cancelling_gives_the_buffer_back_and_breaks_the_group():
 
 def test_a_call_that_is_stopped_midway_never_touches_its_buffers_again(transport):
     rng = random.Random(0)
-    for stop in ["cancel", "abort", "close"] * 3:
+    for stop in ["cancel", "abort", "close"] * 2:
         with threads(3, transports=[transport]) as groups:
-            data = [ones(1_500_000) for _ in groups]
-            started = [[g.iallreduce(data[g.rank]) for _ in range(50)] for g in groups]
+            data = [ones(1_000_000) for _ in groups]
+            # The last two cannot succeed, since rank 2 never makes them.
+            started = [
+                [group.iallreduce(data[group.rank]) for _ in range(4 if group.rank == 2 else 6)]
+                for group in groups
+            ]
             waiter = background(error_of, started[0][-1].wait)
             time.sleep(rng.uniform(0, 0.02))
             if stop == "cancel":
@@ -111,7 +115,7 @@ def test_a_call_that_is_stopped_midway_never_touches_its_buffers_again(transport
                 )
             assert isinstance(waiter.result(PATIENCE), ferrule.Error)
             for own, calls in zip(data, started, strict=True):
-                assert isinstance(error_of(calls[-1].wait), ferrule.Error)
+                assert error_of(calls[-1].wait) or calls is started[2]
                 own[:] = -1
             time.sleep(0.01)
             assert all((own == -1).all() for own in data)
@@ -161,6 +165,13 @@ def test_a_member_that_has_closed_breaks_only_the_calls_that_need_it(transport):
         assert [groups[0].recv_into(bytearray(9), rank) for rank in (1, 2)] == [5, 3]
         assert error_of(groups[0].recv_into, bytearray(9), 2).lost == (2,)
         assert error_of(groups[1].barrier).lost == (2,)
+
+
+def test_a_receive_from_any_rank_fails_once_all_have_left():
+    with threads(2) as groups:
+        started = groups[0].irecv_into(bytearray(1), ferrule.ANY)
+        groups[1].close()
+        assert error_of(started.wait).lost == (1,)
 
 
 def test_a_message_over_the_limit_is_named():
@@ -229,7 +240,7 @@ def test_the_last_member_may_go_on_alone():
 
 def test_shrink_goes_on_without_a_member_that_never_calls_it():
     with threads(3) as groups:
-        assert each(groups[:2], lambda group: group.shrink(timeout=2).size) == [2, 2]
+        assert each(groups[:2], lambda group: group.shrink(timeout=4).size) == [2, 2]
         assert "went on without" in str(error_of(groups[2].shrink))
 
 

@@ -77,14 +77,16 @@ def test_a_death_ends_calls_that_wait_for_someone_else_and_a_stopped_member_is_l
         error = error_of(my.group.barrier, timeout=timeout)
         return error.lost, error.late
 
-    with processes(5, peer_timeout=4) as members:
+    with processes(5, peer_timeout=10) as members:
         members[0].start(receive)
         members[1].start(meet)
         members[4].kill()
         assert (members[0].result(), members[1].result()) == ((4,), ((4,), ()))
         call_all(members[:4], shrink)
         members[0].stop()
-        assert call_all(members[1:4], meet, 0.5) == [((), (0,))] * 3
+        call_all(members[2:4], lambda my: setattr(my, "started", my.group.ibarrier()))
+        assert members[1].call(meet, 0.1) == ((), (0,))
+        assert call_all(members[2:4], lambda my: error_of(my.started.wait).late) == [(0,), (0,)]
         assert call_all(members[1:4], shrink) == [(0, 6), (1, 6), (2, 6)]
         members[0].resume()
         assert isinstance(

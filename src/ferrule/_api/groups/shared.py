@@ -44,7 +44,7 @@ class TransferBase(OperationBase[T]):
 
     __slots__ = ("_mesh", "_rank")
 
-    def __init__(self, operation: Operation[T], group: "GroupBase[Any]", rank: int | None) -> None:
+    def __init__(self, operation: Operation[T], group: "GroupBase[Any]", rank: int) -> None:
         self._mesh, self._rank = group._mesh, rank
         super().__init__(operation, group)
         if not operation.finished:
@@ -59,10 +59,10 @@ class TransferBase(OperationBase[T]):
 
     def _verdict(self, error: Error) -> Operation[Error] | None:
         """Finds the group's error for the connection's, if the group is to blame."""
-        mesh, rank = self._mesh, self._rank
-        if rank is not None and isinstance(error, Closed | PeerLost | ProtocolError):
+        mesh, rank = self._mesh, getattr(self._operation, "rank", self._rank)
+        if isinstance(error, Closed | PeerLost | ProtocolError):
             return submit(mesh.reactor, "", functools.partial(mesh.blame, rank))
-        if (mesh.fate.cause or mesh.fate.closed) and type(error) in (Error, Closed, PeerLost):
+        if (mesh.fate.cause or mesh.fate.closed) and type(error) is Error:  # it was cancelled
             return submit(mesh.reactor, "", mesh.fate.explain)
         return None
 
@@ -218,7 +218,7 @@ class GroupBase(Generic[OperationT]):
         if isinstance(rank, AnyTag):
             self._check_whole()
             receiving = transfers.AnyReceiving(self._mesh, buffer, tag)
-            operation = self._transfer_class(receiving, self, None)
+            operation = self._transfer_class(receiving, self, receiving.rank)
         else:
             operation = self._transfer(rank, transfers.start_receive_into, buffer, tag)
         return operation

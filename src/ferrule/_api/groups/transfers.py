@@ -5,7 +5,6 @@ import threading
 from typing import Any
 
 from ferrule._base import tensors
-from ferrule._base.errors import Closed, Error
 from ferrule._base.operation import Operation, cancelled_error
 from ferrule._base.options import Buffer
 from ferrule._connect.groups.mesh import Mesh
@@ -42,11 +41,13 @@ class AnyReceiving(Operation[tuple[int, int]]):
     """Probes every connection, and receives from the first that has a message."""
 
     def __init__(self, mesh: Mesh, buffer: Buffer, tag: int) -> None:
+        if mesh.size == 1:
+            raise ValueError("this group has no other member to receive from")
         self._mesh, self._buffer, self._tag = mesh, buffer, tag
         self._peers = dict(mesh.channels)
         self._probes: dict[int, Operation[Any]] = {}
         self._receive: Operation[int] | None = None
-        self._rank = -1
+        self.rank = -1  # that it receives from, or else the last whose connection has ended
         self._lock = threading.RLock()
         self._advance()
         if self.error is not None and not isinstance(self.error, OSError):
@@ -79,7 +80,7 @@ class AnyReceiving(Operation[tuple[int, int]]):
                 if self._receive is None:
                     self._look()
                 if self._receive is not None and self._receive.finished:
-                    self.succeed((self._rank, self._receive.result()))
+                    self.succeed((self.rank, self._receive.result()))
             except Exception as error:
                 self._stop_probing()
                 self.fail(error.with_traceback(None))
@@ -98,14 +99,15 @@ class AnyReceiving(Operation[tuple[int, int]]):
                     continue
                 probe.result()
             except OSError:
+                self.rank = rank
                 del self._peers[rank]
+                if not self._peers:
+                    raise
                 continue
             self._stop_probing()
-            self._rank, self._receive = rank, start_receive_into(channel, self._buffer, self._tag)
+            self.rank, self._receive = rank, start_receive_into(channel, self._buffer, self._tag)
             self._follow(self._receive)
             return
-        if not self._peers:
-            raise (Closed if self._mesh.size > 1 else Error)("the group has no other member left")
 
     def _follow(self, operation: Operation[Any]) -> None:
         operation.add_callback(functools.partial(self._mesh.reactor.defer, self._advance))

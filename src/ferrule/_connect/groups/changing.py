@@ -20,6 +20,8 @@ from ferrule._protocol.membership import SILENT_TICKS, Failure, Outcome, Reason
 from ferrule._protocol.schedules import Kind
 from ferrule._runtime.tasks import Job, outcome
 
+_LEAST_PATIENCE = 10.0  # or a short peer_timeout would leave out a member that is only busy
+
 
 def _successor(old: Mesh, event: object, members: Sequence[int], added: list[Address]) -> Mesh:
     """Its name is the same at every member, and no other group's."""
@@ -123,7 +125,8 @@ async def _agree(
 ) -> Outcome:
     """A member that answers but has not entered is waited for, for most of the time allowed."""
     membership, started = mesh.membership, time.monotonic()
-    interval = min(limit, mesh.door.options.peer_timeout) / (2 * SILENT_TICKS + 2)
+    patience = min(limit, max(mesh.door.options.peer_timeout, _LEAST_PATIENCE))
+    interval = patience / (2 * SILENT_TICKS + 2)
     next_tick = started + interval
     if mesh.fate.closed:
         raise mesh.fate.explain()
