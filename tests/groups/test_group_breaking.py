@@ -11,6 +11,7 @@ import ferrule
 from ferrule._connect.groups import linking
 from ferrule._progress.sends import start_reserved_send
 from ferrule._protocol import group_messages
+from ferrule._protocol.schedules import Flow, Kind
 from tests.faults.kit import background, error_of, eventually
 from tests.groups.members import PATIENCE, each, errors, threads
 
@@ -298,3 +299,45 @@ def test_a_newcomer_learns_that_the_group_has_ended():
         newcomer = background(error_of, ferrule.Group.join, group.address)
         eventually(group._mesh.door.newcomers)
     assert "ended before it admitted" in str(newcomer.result(PATIENCE))
+
+
+def test_a_message_that_follows_a_withdrawn_one_is_not_taken_for_a_mismatch():
+    """A short message can be out already when the long one before it is withdrawn."""
+    with threads(2) as groups:
+        waiting = groups[0].ibroadcast(ones(100_000), root=1)
+        channel = groups[1]._mesh.channels[0]
+        header = group_messages.HEADER.pack(1, 100_000, 0, 1, Kind.BROADCAST, 0, 0, b"float32")
+        start_reserved_send(channel, header, Flow.ROLL_CALL)
+        start_reserved_send(channel, b"last", Flow.PARTS)
+        eventually(lambda: groups[0]._mesh._has_fault)
+        groups[1].abort("its reason")
+        error = error_of(waiting.wait)
+        assert type(error) is ferrule.GroupBroken and error.lost == (1,)
+
+
+def test_long_rows_of_another_size_are_a_mismatch():
+    sizes = (5 << 20) + 1, 9 << 20
+    with threads(2) as groups:
+        for error in errors(
+            groups, lambda g: g.gather(bytes(sizes[g.rank]), out=bytearray(2 * sizes[0]))
+        ):
+            assert type(error) is ferrule.Mismatch
+            assert f"at least {8 << 20} bytes to rank 0, which expected {sizes[0]}" in str(error)
+
+
+def test_cancelling_never_waits_for_a_peer_while_others_cancel_calls_that_are_just_ending():
+    for _ in range(20):
+        with threads(2) as (group, peer):
+            ending, stuck = group.iallreduce(ones(100_000)), group.ibarrier()
+            peer.iallreduce(ones(100_000))
+            assert each([ending, stuck], lambda call: call.cancel() or error_of(call.wait))[1]
+
+
+def test_a_tree_may_not_make_a_member_allocate_more_than_a_message():
+    def member(group):
+        tree = [ones(1), *(bytes([n]) * (1 << 20 if group.rank == 0 else 1) for n in range(20))]
+        group.broadcast(tree)
+
+    with threads(2, max_message_size=17 << 20) as groups:
+        for error in errors(groups, member):
+            assert type(error) is ferrule.Mismatch and "over max_message_size" in str(error)

@@ -183,6 +183,15 @@ def test_every_operator_on_integers(trio, dtype):
         assert same(reduced(trio, operands, op), functools.reduce(function, operands)), op
 
 
+def test_a_half_gets_the_same_bits_from_the_processor_as_from_software(trio):
+    """Fewer than eight items are always converted in software."""
+    odd = [0x7C01, 0xFDFF, 0x7E55, 0xFFFF, 0x8001, 0x03FF, 0x7BFF]
+    operands = np.array([odd, [0x3800] * 7, [0x3E00] * 7], "u2").view("f2")
+    for op in "sum", "prod", "min", "max", "mean":
+        few, many = reduced(trio, operands, op), reduced(trio, np.tile(operands, 8), op)
+        assert many.tobytes() == few.tobytes() * 8, op
+
+
 @pytest.mark.parametrize("dtype", ["f2", ml_dtypes.bfloat16, "f4", "f8"])
 def test_every_operator_on_floats_of_which_the_short_ones_are_rounded_once(trio, dtype):
     rng, short = np.random.default_rng(2), np.dtype(dtype).itemsize == 2

@@ -6,6 +6,7 @@ import ctypes
 import os
 import signal
 import sys
+import threading
 import time
 
 import pytest
@@ -92,6 +93,41 @@ def test_a_death_ends_calls_that_wait_for_someone_else_and_a_stopped_member_is_l
         assert isinstance(
             members[0].call(lambda my: error_of(my.group.shrink)), ferrule.GroupBroken
         )
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_member_may_fork_and_exit_while_its_calls_are_under_way(transport, waits):
+    def start_and_fork(my):
+        data = array.array("f", [0]) * 2_000_000
+        my.started = [my.group.iallreduce(data) for _ in range(500)]
+        my.started.append(my.group.ibroadcast([1]))
+        my.started[0].wait()
+        if (child := os.fork()) == 0:
+            refused = all("forked" in str(error_of(call.wait)) for call in my.started[-2:])
+            my.started[-2].cancel()
+            my.started.clear()
+            sys.exit(0 if refused else 1)
+        if waits:
+            threading.Thread(target=error_of, args=[my.started[-2].wait], daemon=True).start()
+        return os.waitpid(child, 0)[1]
+
+    def add_some(my):
+        for _ in range(3):
+            my.group.allreduce(array.array("f", [0]) * 2_000_000)
+
+    def add_the_rest(my):
+        data = array.array("f", [0]) * 2_000_000
+        while not (error := error_of(my.group.allreduce, data)):
+            pass
+        return type(error).__name__, error.lost
+
+    with processes(2, transports=[transport]) as (leaver, other):
+        other.start(add_some)
+        assert leaver.call(start_and_fork) == 0
+        other.result()
+        other.start(add_the_rest)
+        assert leaver.exit() == 0
+        assert other.result() == ("GroupBroken", (0,))
 
 
 def test_a_call_advances_while_python_keeps_the_gil_and_ctrl_c_breaks_the_group(tmp_path):

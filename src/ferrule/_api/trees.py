@@ -30,7 +30,8 @@ def decode(parts: list[bytearray]) -> Any:
     return fill(outline.root, values.__getitem__) if values else outline.root
 
 
-def planner(into: Any) -> Plan:
+def planner(into: Any, most: int = 1 << 63) -> Plan:
+    """`most` bounds the new memory, where the size of a message does not."""
     from ferrule._api.tree.landing import Destination
 
-    return Destination(into).plan
+    return Destination(into, most).plan

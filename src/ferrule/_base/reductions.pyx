@@ -19,6 +19,51 @@ ctypedef fused real_t:
     float
     double
 
+cdef extern from * nogil:
+    """
+    #if defined(__x86_64__)
+    #include <cpuid.h>
+    #include <immintrin.h>
+
+    static int has_f16c(void) {
+        unsigned a, b, c, d;
+        return __builtin_cpu_supports("avx") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+    }
+
+    __attribute__((target("avx,f16c")))
+    static size_t widen_by_f16c(float* into, const uint16_t* values, size_t count) {
+        size_t i = 0;
+        for (; i + 8 <= count; i += 8)
+            _mm256_storeu_ps(into + i, _mm256_cvtph_ps(_mm_loadu_si128((__m128i*)(values + i))));
+        return i;
+    }
+
+    __attribute__((target("avx,f16c")))
+    static size_t narrow_by_f16c(uint16_t* into, const float* values, size_t count) {
+        const __m128i magnitude = _mm_set1_epi16(0x7FFF), infinity = _mm_set1_epi16(0x7C00);
+        size_t i = 0;
+        for (; i + 8 <= count; i += 8) {
+            __m128i half = _mm256_cvtps_ph(_mm256_loadu_ps(values + i), _MM_FROUND_TO_NEAREST_INT);
+            __m128i is_nan = _mm_cmpgt_epi16(_mm_and_si128(half, magnitude), infinity);
+            /* A NaN loses its payload, as it does in software. */
+            half = _mm_andnot_si128(_mm_srli_epi16(is_nan, 7), half);
+            _mm_storeu_si128((__m128i*)(into + i), half);
+        }
+        return i;
+    }
+    #else
+    #define has_f16c() 0
+    #define widen_by_f16c(into, values, count) 0
+    #define narrow_by_f16c(into, values, count) 0
+    #endif
+    """
+    bint has_f16c()
+    # These return how many they have converted, and leave up to seven.
+    size_t widen_by_f16c(float* into, uint16_t* values, size_t count)
+    size_t narrow_by_f16c(uint16_t* into, float* values, size_t count)
+
+cdef bint F16C = has_f16c()
+
 cdef union Word:
     float real
     uint32_t bits
@@ -173,7 +218,7 @@ cdef void widen(Number number, float* into, uint16_t* values, size_t count) noex
     cdef size_t i
     cdef Word word
     if number == FLOAT16:
-        for i in range(count):
+        for i in range(widen_by_f16c(into, values, count) if F16C else 0, count):
             into[i] = from_half(values[i])
         return
     for i in range(count):
@@ -186,7 +231,7 @@ cdef void narrow(Number number, uint16_t* into, float* values, size_t count) noe
     cdef size_t i
     cdef Word word
     if number == FLOAT16:
-        for i in range(count):
+        for i in range(narrow_by_f16c(into, values, count) if F16C else 0, count):
             into[i] = to_half(values[i])
         return
     for i in range(count):

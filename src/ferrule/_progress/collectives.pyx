@@ -5,6 +5,9 @@ which never has the GIL. So only one of them is the *driver* at a time, and it m
 
 A driver that meets a fault stops, and rings for the service thread. That finds the cause, tells the
 other members, and only then fails the calls, so that no survivor ends before it has said why.
+
+A call with arrays on a device *stalls* whenever its windows need a turn, which takes Python. Its
+waiting caller gives that, or else a thread that the service thread starts.
 """
 
 cimport cython
@@ -20,17 +23,20 @@ from posix.unistd cimport read, usleep, write
 from ferrule._base.completion cimport Completion, Waker, complete, open_waker
 from ferrule._base.descriptors cimport close_descriptor, generation
 from ferrule._base.lists cimport List, Node, append, first, init_list, pop, unlink
-from ferrule._base.native cimport compare_and_swap, exchange, load_acquire, monotonic, store_release
+from ferrule._base.native cimport (
+    add_atomically, compare_and_swap, exchange, load_acquire, monotonic, store_release,
+)
 from ferrule._base.operation cimport Operation
 from ferrule._base.threads cimport Gil, Mutex, lock, take_gil, unlock
 from ferrule._progress cimport waiting
 from ferrule._progress.channel cimport Channel
-from ferrule._progress.execution cimport ABANDONED, DONE, EXPIRED, WAITING, Execution, Progress
+from ferrule._progress.execution cimport (
+    ABANDONED, DONE, EXPIRED, STALLED, WAITING, Execution, Progress,
+)
 from ferrule._progress.operands cimport Call, Header, Operands, check_rank
 from ferrule._progress.polling cimport FINISHED, NEEDS_PYTHON, Outcome, Wait, poll, this_thread
 from ferrule._protocol.schedules cimport CARRIED, Kind
-
-import contextlib
+from ferrule._runtime.calls cimport on_service_thread
 
 from ferrule._base import errors
 from ferrule._base.operation import cancelled_error
@@ -54,6 +60,11 @@ cdef extern from "<semaphore.h>" nogil:
 cdef double SIGNAL_INTERVAL = 0.05
 cdef uint64_t NEVER = <uint64_t>-1
 
+cdef enum Stall:
+    RUNNING
+    NEEDS_TURN
+    IN_TURN
+
 cdef struct Entry:  # under the runner's mutex
     Node node
     uint64_t number
@@ -62,6 +73,8 @@ cdef struct Entry:  # under the runner's mutex
     Completion* completion
     void* collective
     bint wants_python  # once it has finished
+    Stall stall
+    uint64_t leg
 
 cdef enum Manner:
     WAITS
@@ -74,7 +87,6 @@ cdef class Collective(Operation):
     cdef Entry entry
     cdef Runner runner
     cdef Operands operands
-    cdef object mirrors
     cdef double limit
     cdef bint taken  # by the application, which knows that it has ended
 
@@ -85,16 +97,13 @@ cdef class Collective(Operation):
     cdef int let_go(self) except -1:
         if self.operands is not None:
             self.operands.release()
-        if self.mirrors is not None:
-            if self.error is not None:
-                self.mirrors.forget()
-            self.mirrors.write_back()
         return 0
 
     cpdef done(self):
         if not self.is_finished():
             return False
-        self.runner.reap()
+        if not on_service_thread():  # which leaves the application's buffers to others
+            self.runner.reap()
         self.let_go()
         self.taken = True
         return True
@@ -113,11 +122,40 @@ cdef class Collective(Operation):
 
     def cancel(self):
         """The others may be halfway through it, so this breaks the group."""
+        return self.give_up(cancelled_error())
+
+    def give_up(self, error):
         if not self.is_finished() and self.runner.generation == generation:
-            if self.runner.abandon(self):
+            if self.runner.abandon(self, error):
                 return True
         self.done()
         return False
+
+    cdef bint claim_turn(self) noexcept:
+        cdef bint claimed
+        lock(&self.runner.mutex)
+        if claimed := self.entry.stall == NEEDS_TURN:
+            self.entry.stall = IN_TURN
+        unlock(&self.runner.mutex)
+        return claimed
+
+    cdef int turn(self) except -1:
+        """For the thread that has claimed it."""
+        cdef Stall stall = NEEDS_TURN
+        try:
+            self.operands.turn(self.entry.leg)
+            stall = RUNNING
+        except Exception as error:
+            self.give_up(error.with_traceback(None))
+        finally:
+            lock(&self.runner.mutex)
+            self.entry.stall = stall
+            unlock(&self.runner.mutex)
+        return 0
+
+    def turn_and_hand_over(self):
+        self.turn()
+        self.runner.hand_over()
 
     @property
     def number(self):
@@ -135,16 +173,22 @@ cdef class Collective(Operation):
     cpdef attend(self, double limit):
         """Drives it for up to so many seconds, or else waits while another thread does."""
         cdef double until = monotonic() + limit
+        cdef Outcome outcome
+        cdef bint turns
         while not self.is_finished():
             self.runner.check_not_forked()
-            if self.runner.drive_here(&self.entry, WAITS, until) != NEEDS_PYTHON:
-                if not self.is_finished():
-                    if not load_acquire(&self.runner.halted):  # its turn may come only later
-                        self.runner.start_thread()
-                    self.runner.hand_over()
-                    waiting.wait(self, max(0.0, until - monotonic()))
+            outcome = self.runner.drive_here(&self.entry, WAITS, until)
+            if self.is_finished():
+                return
+            # A device may take any time, so a wait with a limit leaves the turn to another thread.
+            turns = limit == INFINITY and self.claim_turn()
+            if outcome != NEEDS_PYTHON and not turns:
+                self.runner.hand_over()
+                waiting.wait(self, max(0.0, until - monotonic()))
                 return
             try:
+                if turns:
+                    self.turn()
                 PyErr_CheckSignals()
             except BaseException:
                 self.runner.hand_over()
@@ -177,6 +221,7 @@ cdef class Runner:
 
     # Atomic.
     cdef uint64_t driven, halted, broken_from, has_ended
+    cdef uint64_t seizers  # threads that wait to be the driver, and so stop the present one
     cdef uint64_t has_thread, summoned, closed
 
     cdef pthread_t thread
@@ -233,9 +278,16 @@ cdef class Runner:
         self.hand_over()
         return collective
 
-    def reserve(self, int count, timeout):
-        """Places in the order of calls, each of which holds up the rest until its `supply`."""
-        return [self.enter(None, timeout) for _ in range(count)]
+    def reserve(self, list places, int count, timeout):
+        """Adds places in the order of calls. Each holds up the rest until its `supply`."""
+        self.start_thread()
+        try:
+            for _ in range(count):
+                places.append(self.enter(None, timeout))
+        except BaseException:
+            for place in places:
+                place.cancel()
+            raise
 
     cdef Operands operands_for(self, Kind kind, data, out, op, root):
         cdef Operands operands = Operands.__new__(Operands)
@@ -252,8 +304,7 @@ cdef class Runner:
         collective.runner, entry.deadline = self, monotonic() + collective.limit
         entry.completion, entry.collective = &collective.completion, <void*>collective
         if operands is not None:
-            collective.operands, collective.mirrors = operands, operands.mirrors
-            entry.call, entry.wants_python = &operands.call, operands.mirrors is not None
+            collective.operands, entry.call = operands, &operands.call
         lock(&self.mutex)
         entry.number = self.last_number = self.last_number + 1
         if entry.call != NULL:
@@ -277,7 +328,7 @@ cdef class Runner:
 
     cdef int supply(self, Collective collective, Operands operands) except -1:
         operands.call.header.number = collective.entry.number
-        collective.operands, collective.mirrors = operands, operands.mirrors
+        collective.operands = operands
         lock(&self.mutex)
         collective.entry.call = &operands.call
         unlock(&self.mutex)
@@ -296,15 +347,13 @@ cdef class Runner:
                 collective = <Collective>entry.collective
                 Py_DECREF(collective)
                 if entry.wants_python:
-                    with contextlib.suppress(Exception):  # its own `result` meets that again
-                        collective.let_go()
+                    collective.let_go()
                     collective.run_callbacks()
         return 0
 
-    cdef bint abandon(self, Collective collective) except -1:
+    cdef bint abandon(self, Collective collective, error) except -1:
         cdef Gil gil = Gil(NULL, False)
         cdef bint stopped
-        store_release(&self.halted, True)
         self.seize()
         if stopped := not collective.is_finished():
             if not self.execution.fault.trouble:
@@ -314,12 +363,10 @@ cdef class Runner:
             lock(&self.mutex)
             unlink(&collective.entry.node)
             unlock(&self.mutex)
-        elif not self.execution.fault.trouble:
-            store_release(&self.halted, False)
-        store_release(&self.driven, False)
+            self.end(collective, error)
+        exchange(&self.driven, False)
         if stopped:
             self.ring()
-            self.end(collective, cancelled_error())
             collective.let_go()
         self.hand_over()
         return stopped
@@ -335,11 +382,13 @@ cdef class Runner:
     # Driving
 
     cdef void seize(self) noexcept:
-        """Becomes the driver, once the present one has seen `halted` or `broken_from`."""
+        """Becomes the driver. No Python code may run meanwhile, since a finalizer may seize too."""
         with nogil:
+            add_atomically(&self.seizers, 1)
             while not compare_and_swap(&self.driven, False, True):
                 complete(&self.execution.bell.completion)
                 usleep(100)
+            add_atomically(&self.seizers, -1)
 
     cdef Outcome drive_here(self, Entry* last, Manner manner, double until) noexcept:
         cdef Wait wait
@@ -355,18 +404,21 @@ cdef class Runner:
         return outcome
 
     cdef Entry* next_call(self) noexcept nogil:
-        """The first in the queue, if it can be driven. Rings if it has to be failed."""
+        """The first in the queue, if it can be driven. Rings if it has to be failed or turned."""
         cdef Entry* entry
-        cdef bint stopped
+        cdef bint rings
         lock(&self.mutex)
         entry = <Entry*>first(&self.queue)
-        stopped = entry != NULL and (
+        rings = entry != NULL and (
             load_acquire(&self.halted) or entry.number >= load_acquire(&self.broken_from)
+            or entry.stall == NEEDS_TURN
         )
-        if entry != NULL and (stopped or entry.call == NULL):
+        if entry != NULL and (
+            rings or entry.call == NULL or entry.stall == IN_TURN or load_acquire(&self.seizers)
+        ):
             entry = NULL
         unlock(&self.mutex)
-        if stopped:
+        if rings:
             self.ring()
         return entry
 
@@ -388,7 +440,11 @@ cdef class Runner:
             deadline = entry.deadline
             if progress == DONE:
                 self.finish(entry)
+            elif progress == STALLED:
+                entry.stall, entry.leg = NEEDS_TURN, self.execution.leg
             unlock(&self.mutex)
+            if progress == STALLED:
+                break
             if progress == DONE:
                 continue
             if (now := monotonic()) >= deadline and progress == WAITING:
@@ -511,6 +567,16 @@ cdef class Runner:
         unlock(&self.mutex)
         return last
 
+    def claim_stalled(self):
+        """The call that needs `turn_and_hand_over`, if any."""
+        cdef Entry* entry
+        cdef Collective stalled = None
+        lock(&self.mutex)
+        if (entry := <Entry*>first(&self.queue)) != NULL and entry.stall == NEEDS_TURN:
+            stalled, entry.stall = <Collective>entry.collective, IN_TURN
+        unlock(&self.mutex)
+        return stalled
+
     def connect(self, int rank, Channel channel):
         self.channels.append(channel)
         self.execution.channels[rank] = <void*>channel
@@ -542,26 +608,26 @@ cdef class Runner:
         """Fails those that are next in the queue. It is rung for again if there will be more."""
         cdef Gil gil = Gil(NULL, False)
         cdef Entry* entry
-        if not self.first_is_refused():
-            return
-        self.seize()
-        try:
-            while self.first_is_refused():
+        cdef uint64_t number
+        while number := self.first_refused():
+            error = self.explain(number)
+            self.seize()
+            if self.first_refused() == number:
                 self.execution.withdraw(&gil)
                 take_gil(&gil)
                 lock(&self.mutex)
                 entry = <Entry*>pop(&self.queue)
                 unlock(&self.mutex)
-                self.end(<Collective>entry.collective, self.explain(entry.number))
-        finally:
-            store_release(&self.driven, False)
+                self.end(<Collective>entry.collective, error)
+            exchange(&self.driven, False)
 
-    cdef bint first_is_refused(self) noexcept:
+    cdef uint64_t first_refused(self) noexcept:
+        """The number of the first in the queue if that cannot succeed, or else 0."""
         lock(&self.mutex)
         cdef Entry* entry = <Entry*>first(&self.queue)
-        cdef bint refused = entry != NULL and entry.number >= load_acquire(&self.broken_from)
+        cdef uint64_t number = entry.number if entry != NULL else 0
         unlock(&self.mutex)
-        return refused
+        return number if number >= load_acquire(&self.broken_from) else 0
 
     def close(self):
         """Fails every call that is left."""

@@ -39,6 +39,7 @@ cdef struct Exchange:  # one message of a call, on its way out or in
 cdef enum Progress:
     DONE
     WAITING  # on the channels that it has put in the `Wait`
+    STALLED  # until Python has turned the windows to `leg`
     FAULTY
 
 
@@ -57,7 +58,7 @@ cdef class Execution:
 
     cdef Call* call  # NULL between two
     cdef Steps steps
-    cdef uint64_t stage
+    cdef uint64_t stage, leg
     cdef size_t index
     cdef Header heard
     cdef Fault fault

@@ -17,7 +17,7 @@ from ferrule._progress.operands cimport address_of
 from ferrule._protocol.link cimport CANCELLED, LONG_WORK, NOT_OPEN, PENDING, SUCCEEDED, TOO_SMALL
 from ferrule._protocol.message cimport INTO, free_message
 from ferrule._protocol.schedules cimport (
-    COMBINE, COPY, DATA, OUT, ROLL_CALL, SEND, WAIT, list_steps,
+    COMBINE, COPY, DATA, OUT, ROLL_CALL, SEND, TURN, WAIT, list_steps,
 )
 from ferrule._protocol.session cimport OPEN
 
@@ -113,6 +113,9 @@ cdef class Execution:
                 if step.action == WAIT:
                     if not self.sweep(step.due, wait):
                         return FAULTY if self.fault.trouble else WAITING
+                elif step.action == TURN:
+                    self.leg, self.index = step.due, self.index + 1
+                    return STALLED
                 elif step.action == COPY:
                     self.copy(step)
                 elif step.action == COMBINE:
@@ -129,9 +132,12 @@ cdef class Execution:
         return FAULTY
 
     cdef void withdraw(self, Gil* gil) noexcept nogil:
-        """Afterwards the call's buffers are not touched again."""
+        """Afterwards the call's buffers are not touched again.
+
+        The latest goes first, or a message that one receive gave up would land in the next.
+        """
         cdef Exchange* exchange
-        while (exchange := <Exchange*>first(&self.pending)) != NULL:
+        while (exchange := <Exchange*>self.pending.previous.item) != NULL:
             stop(<Channel>self.channels[exchange.step.peer], exchange, gil)
             self.recycle(exchange)
         self.call = NULL
@@ -143,8 +149,11 @@ cdef class Execution:
 
     cdef void fail(self, Trouble trouble, Step* step, uint64_t size) noexcept nogil:
         cdef uint64_t header = sizeof(Header) if step.flow == ROLL_CALL else 0
+        cdef uint64_t earlier = step.earlier if trouble == OTHER_SIZE else 0
         if not self.fault.trouble:
-            self.fault = Fault(trouble, step.peer, step.flow, size, header + step.size)
+            self.fault = Fault(
+                trouble, step.peer, step.flow, earlier + size, earlier + header + step.size
+            )
 
     # Messages
 

@@ -39,15 +39,18 @@ cdef class Operands:
     cdef Call call
     cdef Buffers data, out
     cdef Items items
-    cdef object mirrors
+    cdef object windows  # if anything is on a device
+    cdef Buffers data_window, out_window
 
     cdef int take(self, Kind kind, int rank, int members, data, out, op, root) except -1
     cdef int take_sides(self, data, out) except -1
-    cdef int hold(self, Buffers buffers, value, bint reads, bint writes) except -1
+    cdef int hold(self, Buffers buffers, value, bint writes) except -1
     cdef int hold_rows(self, Buffers buffers, rows, bint writes, uint64_t** starts) except -1
     cdef int check_sizes(self) except -1
     cdef int separate(self, bint same) except -1
-    cdef void release(self) noexcept
+    cdef int plan_windows(self, bint same, bint reads, bint writes) except -1
+    cdef int turn(self, uint64_t leg) except -1
+    cdef int release(self) except -1
 
 
 cdef int check_rank(rank, int members, str name) except -1

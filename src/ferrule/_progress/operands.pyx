@@ -6,15 +6,16 @@ from cpython.number cimport PyIndex_Check
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
-from ferrule._base.buffers cimport READABLE, WRITABLE, Held
-from ferrule._base.segments cimport Layout, copy_out, find_segment, segment_offset
+from ferrule._base.buffers cimport ANYWHERE, READABLE, WRITABLE, Held
+from ferrule._base.segments cimport Layout, copy_in, copy_out, find_segment, segment_offset
 from ferrule._protocol.schedules cimport (
     ALLGATHER, ALLREDUCE, ALLTOALL, BARRIER, BROADCAST, GATHER, REDUCE, REDUCE_SCATTER, SCATTER,
     data_row, out_row, prepare,
 )
 
+import functools
+
 from ferrule._base import items
-from ferrule._base.devices import OnDevice
 
 cdef enum:
     MAX_KNOWN = 256
@@ -136,7 +137,8 @@ cdef class Operands:
             except BaseException:  # whose traceback would keep the buffers locked
                 self.release()
                 raise
-        prepare(schedule)
+        else:
+            prepare(schedule)
         return 0
 
     cdef int take_sides(self, data, out) except -1:
@@ -148,15 +150,15 @@ cdef class Operands:
         self.data = self.out = Buffers.__new__(Buffers)
         if kind == BROADCAST and type(data) is list:  # the leaves of a tree
             for leaf in data:
-                self.hold(self.data, leaf, is_root, not is_root)
+                self.hold(self.data, leaf, not is_root)
                 self.items = None
             self.items = items_of(b"")
         elif kind == BROADCAST:
-            self.hold(self.data, data, is_root, not is_root)
+            self.hold(self.data, data, not is_root)
         elif kind == REDUCE_SCATTER or kind == ALLTOALL or (kind == SCATTER and is_root):
             self.hold_rows(self.data, data, False, &s.data_rows)
         elif kind != SCATTER:
-            self.hold(self.data, data, True, in_place and has_out)
+            self.hold(self.data, data, in_place and has_out)
         if has_out and not in_place:
             if out is None:
                 raise TypeError("this call needs `out` at this rank")
@@ -164,17 +166,24 @@ cdef class Operands:
             if kind == ALLGATHER or kind == GATHER or kind == ALLTOALL:
                 self.hold_rows(self.out, out, True, &s.out_rows)
             else:
-                self.hold(self.out, out, False, True)
+                self.hold(self.out, out, True)
         s.itemsize, s.data_size, s.out_size = self.items.size, self.data.size(), self.out.size()
         self.check_sizes()
-        if self.out is not self.data:
-            self.separate(data is out)
+        s.windowed = self.data.on_device is not None or self.out.on_device is not None
+        prepare(s)
         if self.out.tensors is not None:
             self.out.note_written()
-        self.call.data, self.call.out = &self.data.segments, &self.out.segments
-        s.flat_data, s.flat_out = (
-            is_flat(self.call.data, s.itemsize), is_flat(self.call.out, s.itemsize)
-        )
+        if s.windowed:
+            self.plan_windows(
+                data is out, kind != BROADCAST or is_root,
+                has_out and (kind != BROADCAST or not is_root),
+            )
+        else:
+            if self.out is not self.data:
+                self.separate(data is out)
+            self.call.data, self.call.out = &self.data.segments, &self.out.segments
+            s.flat_data = is_flat(self.call.data, s.itemsize)
+            s.flat_out = is_flat(self.call.out, s.itemsize)
         memcpy(self.call.header.dtype, self.items.padded, sizeof(self.items.padded))
         if kind == ALLGATHER:
             self.call.header.count = s.out_size // s.itemsize
@@ -184,18 +193,11 @@ cdef class Operands:
             self.call.header.digest = digest_of(s.data_rows, s.members)
         return 0
 
-    cdef int hold(self, Buffers buffers, value, bint reads, bint writes) except -1:
-        cdef int needs = WRITABLE if writes else READABLE
+    cdef int hold(self, Buffers buffers, value, bint writes) except -1:
+        cdef size_t index = buffers.count
         cdef Items found
-        try:
-            buffers.add(value, needs)
-        except OnDevice:
-            if self.mirrors is None:
-                from ferrule._base.gpu.mirrors import Mirrors
-
-                self.mirrors = Mirrors()
-            buffers.add(self.mirrors.add(value, reads=reads, writes=writes), needs)
-        if writes and repeats_items(buffers.held[buffers.count - 1].layout):
+        buffers.add(value, ANYWHERE | (WRITABLE if writes else READABLE))
+        if writes and index < buffers.count and repeats_items(buffers.held[index].layout):
             raise ValueError("its items share memory, as those of a broadcast do; use a copy")
         found = items_of(value)
         if self.items is None:
@@ -210,7 +212,7 @@ cdef class Operands:
         cdef int members = self.call.schedule.members, rank
         name = "out" if writes else "data"
         if not isinstance(rows, (list, tuple)):
-            self.hold(buffers, rows, not writes, writes)
+            self.hold(buffers, rows, writes)
             if buffers.size() // self.items.size % members:
                 raise ValueError(
                     f"`{name}` has {buffers.size() // self.items.size} items, which is not a row "
@@ -224,7 +226,7 @@ cdef class Operands:
             raise MemoryError
         starts[0][0] = 0
         for rank in range(members):
-            self.hold(buffers, rows[rank], not writes, writes)
+            self.hold(buffers, rows[rank], writes)
             starts[0][rank + 1] = buffers.size()
         return 0
 
@@ -257,11 +259,73 @@ cdef class Operands:
         self.data.release()
         return self.data.add(private, READABLE)
 
-    cdef void release(self) noexcept:
+    cdef int plan_windows(self, bint same, bint reads, bint writes) except -1:
+        from ferrule._base.gpu.windows import Windows
+
+        cdef Schedule* s = &self.call.schedule
+        cdef int rank
+        data_rows, out_rows = [0, s.data_size], [0, s.out_size]
+        if s.legs > 1 and s.kind != BROADCAST:
+            if s.kind != ALLGATHER and s.kind != GATHER:
+                data_rows = [data_row(s, rank) for rank in range(s.members + 1)]
+            if s.kind != REDUCE_SCATTER and s.kind != SCATTER and writes:
+                out_rows = [out_row(s, rank) for rank in range(s.members + 1)]
+        span = s.span if s.legs > 1 else max(s.data_size, s.out_size)
+        data = side_of(self.data, data_rows, span)
+        out = side_of(self.out, out_rows, span)
+        entangled = False
+        if self.out is self.data:
+            out = data
+        elif s.legs > 1 and not (same and s.kind <= REDUCE):
+            entangled = may_overlap(self.data, self.out) or out.runs_into(data)
+        self.windows = Windows(data, out, s.legs, reads, writes, entangled)
+        self.data_window, self.out_window = Buffers.__new__(Buffers), Buffers.__new__(Buffers)
+        self.call.data, self.call.out = &self.data_window.segments, &self.out_window.segments
+        s.flat_data = s.flat_out = True
+        return 0
+
+    cdef int turn(self, uint64_t leg) except -1:
+        """No step is under way meanwhile. It may be tried again after Ctrl-C."""
+        windows = self.windows
+        windows.wait()
+        with windows.lock:
+            if windows.closed:
+                return 0
+            self.data_window.release()
+            self.out_window.release()
+            if memory := windows.turn(leg):
+                self.data_window.add(memory[0], WRITABLE)
+                self.out_window.add(memory[1], WRITABLE)
+        return 0
+
+    cdef int release(self) except -1:
+        if self.windows is not None:
+            self.windows.close()
+            self.data_window.release()
+            self.out_window.release()
         if self.data is not None:
             self.data.release()
         if self.out is not self.data:
             self.out.release()
+        return 0
+
+
+cdef object side_of(Buffers buffers, list rows, span):
+    from ferrule._base.gpu.windows import Side
+
+    return Side(buffers.on_device or [], rows, span, functools.partial(copy_host, buffers))
+
+
+def copy_host(Buffers buffers, uint64_t offset, part, bint inward):
+    """For rows in host memory, in a call that has others on a device."""
+    cdef char* start = <char*><size_t>part.ctypes.data
+    cdef uint64_t size = len(part)
+    if offset + size > buffers.segments.size:  # a signal handler has cancelled the call
+        return
+    if inward:
+        copy_in(&buffers.segments, offset, start, size)
+    else:
+        copy_out(&buffers.segments, offset, start, size)
 
 
 cdef struct Share:

@@ -147,6 +147,11 @@ def number_of(header: bytes) -> int:
     return int.from_bytes(header[:8], "little")
 
 
+def kind_of(header: bytes) -> int:
+    kind: int = HEADER.unpack_from(header)[4]
+    return kind
+
+
 def describe_call(header: bytes | bytearray) -> str:
     """Whatever the bytes are."""
     _, count, digest, root, code, operator, purpose, dtype = HEADER.unpack_from(header)

@@ -17,6 +17,7 @@ cpdef enum Action:
     WAIT  # for every transfer that is due by then
     COPY
     COMBINE  # the blocks, in the order of ranks, with `source` for this member's own
+    TURN  # stores the windows of the leg before `due`, and loads those of that leg
 
 cpdef enum Space:
     DATA
@@ -45,6 +46,7 @@ cdef struct Step:
     Place source, target
     uint64_t size
     uint64_t blocks, stride  # in the scratch memory; block j is that of rank + j
+    uint64_t earlier  # bytes of the same row, in the legs before
 
 cdef struct Steps:  # all zeros is an empty one
     Step* items
@@ -59,13 +61,16 @@ cdef struct Schedule:
     uint64_t* data_rows  # where each rank's row starts and the last ends; NULL if they are equal
     uint64_t* out_rows
     bint flat_data, flat_out  # contiguous and aligned, so that COMBINE may work there
+    bint windowed  # DATA and OUT hold only one leg at a time
     # Set by `prepare`.
     Method method
     uint64_t piece, slices
     uint64_t stages, scratch
+    uint64_t legs, span  # a leg has up to `span` bytes of each row
 
 
 cdef void prepare(Schedule* schedule) noexcept nogil
 cdef void list_steps(Schedule* schedule, uint64_t stage, Steps* steps) noexcept nogil
+cpdef uint64_t row_span(int members) noexcept nogil
 cdef uint64_t data_row(Schedule* schedule, int rank) noexcept nogil
 cdef uint64_t out_row(Schedule* schedule, int rank) noexcept nogil

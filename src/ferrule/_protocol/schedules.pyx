@@ -8,6 +8,10 @@ Each item is combined in one step from all members' operands, in the order of ra
 does not depend on the method, and so not on the length of the data either.
 
 The steps come in stages, so that a long call does not need a long list.
+
+A long call is also cut into *legs*, each of which needs no more than that leg of the other members.
+So a member whose data is on a device can work on a *window*, which holds one leg: row r lies at
+r * span in it, unless the call has only one leg. The messages are the same either way.
 """
 
 from libc.stdlib cimport free, realloc
@@ -24,9 +28,15 @@ cdef enum:
     MIN_BROADCAST_SHARE = 128 << 10
     BROADCAST_SLICES = 4
     LINE = 64
-    MAX_MESSAGE = 1 << 30
+    LEG = 8 << 20  # of all rows together
+    BROADCAST_LEG = 16 << 20
+    LEGS_AHEAD = 2  # so that a sender which runs ahead still finds its receive
 
 cdef uint64_t AT_THE_END = <uint64_t>-1
+
+cdef struct Row:  # a leg of one
+    Place source, target
+    uint64_t size, whole
 
 
 cdef inline uint64_t ceiling(uint64_t size, uint64_t unit) noexcept nogil:
@@ -71,9 +81,25 @@ cdef inline bint wants_all(Schedule* s, int rank) noexcept nogil:
     return s.kind == ALLREDUCE or (s.kind == REDUCE and rank == s.root)
 
 
+cpdef uint64_t row_span(int members) noexcept nogil:
+    return ceiling(<uint64_t>LEG // members, LINE) * LINE
+
+
+cdef inline Place in_row(Schedule* s, Space space, int row, uint64_t start,
+                         uint64_t offset) noexcept nogil:
+    """For a row that begins at `start`."""
+    if s.windowed and s.legs > 1:
+        return Place(space, row * s.span + offset % s.span)
+    return Place(space, start + offset)
+
+
+cdef inline uint64_t leg_size(Schedule* s, uint64_t row_size, uint64_t leg) noexcept nogil:
+    return min(s.span, row_size - min(row_size, leg * s.span))
+
+
 cdef void prepare(Schedule* s) noexcept nogil:
     """The method follows only from what the header says, so all members choose the same."""
-    s.method, s.stages, s.scratch = DIRECT, 1, 0
+    s.method, s.stages, s.scratch, s.legs = DIRECT, 1, 0, 1
     if is_reduction(s):
         prepare_reduction(s)
     elif s.kind == BARRIER:
@@ -81,11 +107,30 @@ cdef void prepare(Schedule* s) noexcept nogil:
     elif s.kind == BROADCAST:
         if s.data_size <= MAX_CARRIED:
             s.method, s.scratch = CARRIED, s.data_size
-        elif s.members <= 2 or s.data_size // (s.members - 1) < MIN_BROADCAST_SHARE:
+            return
+        if s.members <= 2 or s.data_size // (s.members - 1) < MIN_BROADCAST_SHARE:
             s.method = RELAYED
-    elif s.kind == ALLGATHER:
-        if s.out_size <= max(<uint64_t>2 * MAX_CARRIED, <uint64_t>TINY * s.members):
-            s.method, s.scratch = CARRIED, s.out_size
+        s.span = BROADCAST_LEG
+        s.stages = s.legs = ceiling(s.data_size, s.span)
+    elif s.kind == ALLGATHER and s.out_size <= max(
+        <uint64_t>2 * MAX_CARRIED, <uint64_t>TINY * s.members
+    ):
+        s.method, s.scratch = CARRIED, s.out_size
+    else:
+        prepare_rows(s)
+
+
+cdef void prepare_rows(Schedule* s) noexcept nogil:
+    """A row's last message is short, if need be empty, so a peer can tell if the size differs."""
+    cdef uint64_t largest = 0
+    cdef int peer
+    for peer in range(s.members):
+        if row_goes(s, peer, s.rank):
+            largest = max(largest, row_between(s, peer, s.rank, 0).whole)
+        if row_goes(s, s.rank, peer):
+            largest = max(largest, row_between(s, s.rank, peer, 0).whole)
+    s.span = row_span(s.members)
+    s.stages = s.legs = largest // s.span + 1
 
 
 cdef void prepare_reduction(Schedule* s) noexcept nogil:
@@ -103,17 +148,21 @@ cdef void prepare_reduction(Schedule* s) noexcept nogil:
     s.piece = ceiling(s.piece, LINE) * LINE
     s.slices = ceiling(largest, s.piece)
     s.stages, s.scratch = 1 + s.slices, min(<uint64_t>SLOTS, s.slices) * s.members * s.piece
+    s.span = max(<uint64_t>1, row_span(s.members) // s.piece) * s.piece
+    s.legs = ceiling(largest, s.span)
 
 
 cdef void list_steps(Schedule* s, uint64_t stage, Steps* steps) noexcept nogil:
     steps.count, steps.short_of_memory = 0, False
+    if stage == 0 or not is_reduction(s):
+        turn(s, steps, stage)
     if is_reduction(s):
         if s.method == CARRIED:
             carry_reduction(s, steps)
         elif s.method == RELAYED:
             relay_reduction(s, steps)
         elif stage == 0:
-            begin_pipeline(s, steps)
+            begin_pipeline(s, steps, 0)
         else:
             reduce_slice(s, steps, stage - 1)
     elif s.kind == BARRIER:
@@ -122,15 +171,16 @@ cdef void list_steps(Schedule* s, uint64_t stage, Steps* steps) noexcept nogil:
         if s.method == CARRIED:
             carry_broadcast(s, steps)
         elif s.method == RELAYED:
-            relay_broadcast(s, steps)
+            relay_broadcast(s, steps, stage)
         else:
-            spread_broadcast(s, steps)
+            spread_broadcast(s, steps, stage)
     elif s.method == CARRIED:
         carry_rows(s, steps)
     else:
-        exchange_rows(s, steps)
+        exchange_rows(s, steps, stage)
     if stage + 1 == s.stages:
         wait(steps, AT_THE_END)
+        turn(s, steps, s.legs)
 
 
 # Steps
@@ -153,17 +203,25 @@ cdef Step* add(Steps* steps, Action action, Step* spare) noexcept nogil:
 
 
 cdef void transfer(Steps* steps, Action action, int peer, Flow flow, Place place, uint64_t size,
-                   uint64_t due) noexcept nogil:
-    """The last message is short, if need be empty, so that a peer can tell if the size differs."""
+                   uint64_t due, uint64_t earlier=0) noexcept nogil:
     cdef Step spare
-    cdef Step* step
-    while True:
-        step = add(steps, action, &spare)
-        step.peer, step.flow, step.due = peer, flow, due
-        step.source, step.target, step.size = place, place, min(size, <uint64_t>MAX_MESSAGE)
-        if size < MAX_MESSAGE:
-            return
-        place.offset, size = place.offset + MAX_MESSAGE, size - MAX_MESSAGE
+    cdef Step* step = add(steps, action, &spare)
+    step.peer, step.flow, step.due, step.earlier = peer, flow, due, earlier
+    step.source, step.target, step.size = place, place, size
+
+
+cdef void turn(Schedule* s, Steps* steps, uint64_t leg) noexcept nogil:
+    cdef Step spare
+    if s.windowed:
+        wait(steps, AT_THE_END)
+        add(steps, TURN, &spare).due = leg
+
+
+cdef inline (uint64_t, uint64_t) legs_to_receive(Schedule* s, uint64_t leg) noexcept nogil:
+    """The range of those whose receives start now: some ahead, where there is room for them."""
+    if s.windowed:
+        return leg, leg + 1
+    return leg + LEGS_AHEAD if leg else 0, min(leg + LEGS_AHEAD + 1, s.legs)
 
 
 cdef void wait(Steps* steps, uint64_t due) noexcept nogil:
@@ -327,11 +385,21 @@ cdef inline uint64_t slot_start(Schedule* s, uint64_t index) noexcept nogil:
     return index % SLOTS * s.members * s.piece
 
 
+cdef inline uint64_t pipeline_end(Schedule* s, uint64_t index) noexcept nogil:
+    """The slice before which the pipeline has to drain."""
+    cdef uint64_t count = s.span // s.piece
+    return min(s.slices, (index // count + 1) * count) if s.windowed else s.slices
+
+
+cdef inline Place piece_in(Schedule* s, Space space, int rank, uint64_t index) noexcept nogil:
+    return in_row(s, space, rank, data_row(s, rank), index * s.piece)
+
+
 cdef void receive_parts(Schedule* s, Steps* steps, uint64_t index) noexcept nogil:
     """Even empty parts are sent, or a member with a short row would run ahead of the rest."""
     cdef uint64_t size = piece_size(s, data_row_size(s, s.rank), index)
     cdef int block
-    for block in range(1, s.members if index < s.slices else 0):
+    for block in range(1, s.members):
         transfer(
             steps, RECEIVE, above(s, block), PARTS,
             Place(SCRATCH, slot_start(s, index) + block * s.piece), size, index + 1,
@@ -340,88 +408,111 @@ cdef void receive_parts(Schedule* s, Steps* steps, uint64_t index) noexcept nogi
 
 cdef void move_pieces(Schedule* s, Steps* steps, Action action, uint64_t index) noexcept nogil:
     """Sends each owner its part of a slice, or receives its result."""
-    cdef uint64_t size, start
+    cdef uint64_t size, due = index + SLOTS
     cdef int distance, rank
-    for distance in range(1, s.members if index < s.slices else 0):
+    for distance in range(1, s.members):
         rank = below(s, distance)
-        start = data_row(s, rank) + index * s.piece
         size = piece_size(s, data_row_size(s, rank), index)
         if action == SEND:
-            transfer(steps, SEND, rank, PARTS, Place(DATA, start), size, index + SLOTS)
+            transfer(steps, SEND, rank, PARTS, piece_in(s, DATA, rank, index), size, due)
         elif size and wants_all(s, s.rank):
-            transfer(steps, RECEIVE, rank, RESULTS, Place(OUT, start), size, index + SLOTS)
+            transfer(steps, RECEIVE, rank, RESULTS, piece_in(s, OUT, rank, index), size, due)
 
 
-cdef void begin_pipeline(Schedule* s, Steps* steps) noexcept nogil:
-    cdef int index
-    for index in range(SLOTS - 1):
+cdef void begin_pipeline(Schedule* s, Steps* steps, uint64_t first) noexcept nogil:
+    cdef uint64_t index
+    for index in range(first, min(first + SLOTS - 1, pipeline_end(s, first))):
         receive_parts(s, steps, index)
-    move_pieces(s, steps, RECEIVE, 0)
-    call_roll(s, steps)
-    move_pieces(s, steps, SEND, 0)
+    move_pieces(s, steps, RECEIVE, first)
+    if first == 0:
+        call_roll(s, steps)
+    move_pieces(s, steps, SEND, first)
 
 
 cdef void reduce_slice(Schedule* s, Steps* steps, uint64_t index) noexcept nogil:
     """In place, a result lands on the part that its owner has received, and so has gone."""
     cdef uint64_t size = piece_size(s, data_row_size(s, s.rank), index)
-    cdef uint64_t start = data_row(s, s.rank) + index * s.piece, slot = slot_start(s, index)
-    cdef Place result = Place(OUT, start) if wants_all(s, s.rank) else Place(SCRATCH, slot)
+    cdef uint64_t end = pipeline_end(s, index), slot = slot_start(s, index)
+    cdef Place result = Place(SCRATCH, slot)
     cdef int distance
-    if s.kind == REDUCE_SCATTER:
-        result = Place(OUT, index * s.piece)
-    receive_parts(s, steps, index + SLOTS - 1)
-    move_pieces(s, steps, RECEIVE, index + 1)
-    move_pieces(s, steps, SEND, index + 1)
+    if wants_all(s, s.rank):
+        result = piece_in(s, OUT, s.rank, index)
+    elif s.kind == REDUCE_SCATTER:
+        result = in_row(s, OUT, 0, 0, index * s.piece)
+    if index + SLOTS - 1 < end:
+        receive_parts(s, steps, index + SLOTS - 1)
+    if index + 1 < end:
+        move_pieces(s, steps, RECEIVE, index + 1)
+        move_pieces(s, steps, SEND, index + 1)
     wait(steps, index + 1)
-    combine(s, steps, Place(DATA, start), slot, s.piece, result, size)
+    combine(s, steps, piece_in(s, DATA, s.rank, index), slot, s.piece, result, size)
     for distance in range(1, s.members if size else 0):
         if wants_all(s, above(s, distance)):
             transfer(steps, SEND, above(s, distance), RESULTS, result, size, index + SLOTS)
+    if index + 1 == end < s.slices:
+        turn(s, steps, end * s.piece // s.span)
+        begin_pipeline(s, steps, end)
 
 
 # Larger broadcasts
 
-cdef void relay_broadcast(Schedule* s, Steps* steps) noexcept nogil:
+cdef void move_part(Schedule* s, Steps* steps, Action action, int peer, uint64_t leg, int number,
+                    int count, uint64_t due) noexcept nogil:
+    """That one of `count` parts of a leg."""
+    cdef uint64_t whole = leg_size(s, s.data_size, leg), start = whole // count * number
+    cdef Place place = in_row(s, DATA if action == SEND else OUT, 0, 0, leg * s.span + start)
+    cdef uint64_t size = whole - start if number + 1 == count else whole // count
+    transfer(steps, action, peer, PARTS, place, size, due)
+
+
+cdef void relay_broadcast(Schedule* s, Steps* steps, uint64_t leg) noexcept nogil:
     """A binomial tree."""
     cdef int distance = 1, position = (s.rank - s.root + s.members) % s.members
+    cdef uint64_t first, end, ahead
     while distance <= position:
         distance *= 2
-    if position:
-        transfer(steps, RECEIVE, below(s, distance // 2), PARTS, Place(OUT, 0), s.data_size, 1)
-    call_roll(s, steps)
-    wait(steps, 1)
+    first, end = legs_to_receive(s, leg)
+    for ahead in range(first, end if position else 0):
+        move_part(s, steps, RECEIVE, below(s, distance // 2), ahead, 0, 1, ahead + 1)
+    if leg == 0:
+        call_roll(s, steps)
+    wait(steps, leg + 1)
     while position + distance < s.members:
-        transfer(steps, SEND, above(s, distance), PARTS, Place(DATA, 0), s.data_size, 2)
+        move_part(s, steps, SEND, above(s, distance), leg, 0, 1, leg + 2)
         distance *= 2
 
 
-cdef void move_share(Schedule* s, Steps* steps, Action action, int peer, int owner, int index,
-                     uint64_t due) noexcept nogil:
-    """Each member but the root passes on a share of the data, in slices."""
-    cdef int count = BROADCAST_SLICES * (s.members - 1)
-    cdef int number = BROADCAST_SLICES * (owner - (owner > s.root)) + index
-    cdef uint64_t start = s.data_size // count * number
-    cdef uint64_t size = s.data_size - start if number + 1 == count else s.data_size // count
-    transfer(steps, action, peer, PARTS, Place(DATA if action == SEND else OUT, start), size, due)
+cdef void move_share(Schedule* s, Steps* steps, Action action, int peer, int owner, uint64_t leg,
+                     int index) noexcept nogil:
+    """Each member but the root passes on a share of a leg, in slices."""
+    cdef uint64_t due = (leg + 2) * BROADCAST_SLICES
+    if action == RECEIVE and owner == s.rank:
+        due = leg * BROADCAST_SLICES + index + 1
+    move_part(
+        s, steps, action, peer, leg, BROADCAST_SLICES * (owner - (owner > s.root)) + index,
+        BROADCAST_SLICES * (s.members - 1), due,
+    )
 
 
-cdef void spread_broadcast(Schedule* s, Steps* steps) noexcept nogil:
+cdef void spread_broadcast(Schedule* s, Steps* steps, uint64_t leg) noexcept nogil:
     """No member sends more than the size of the data."""
     cdef int index, distance, peer
-    for index in range(BROADCAST_SLICES if s.rank != s.root else 0):
-        for distance in range(1, s.members):
-            if (peer := above(s, distance)) == s.root:
-                move_share(s, steps, RECEIVE, peer, s.rank, index, index + 1)
-            else:
-                move_share(s, steps, RECEIVE, peer, peer, index, AT_THE_END)
-    call_roll(s, steps)
+    cdef uint64_t first, end, ahead
+    first, end = legs_to_receive(s, leg)
+    for ahead in range(first, end if s.rank != s.root else 0):
+        for index in range(BROADCAST_SLICES):
+            for distance in range(1, s.members):
+                peer = above(s, distance)
+                move_share(
+                    s, steps, RECEIVE, peer, s.rank if peer == s.root else peer, ahead, index
+                )
+    if leg == 0:
+        call_roll(s, steps)
     for index in range(BROADCAST_SLICES):
-        wait(steps, index + 1)
+        wait(steps, leg * BROADCAST_SLICES + index + 1)
         for distance in range(1, s.members):
             if (peer := below(s, distance)) != s.root:
-                move_share(
-                    s, steps, SEND, peer, peer if s.rank == s.root else s.rank, index, AT_THE_END
-                )
+                move_share(s, steps, SEND, peer, peer if s.rank == s.root else s.rank, leg, index)
 
 
 # Rows that go straight to where they belong
@@ -432,37 +523,55 @@ cdef inline bint row_goes(Schedule* s, int source, int target) noexcept nogil:
     return s.kind != SCATTER or source == s.root
 
 
-cdef inline Step row_between(Schedule* s, int source, int target) noexcept nogil:
+cdef Row row_between(Schedule* s, int source, int target, uint64_t leg) noexcept nogil:
     """Only the side of it that this member knows is set."""
-    cdef Step row
-    cdef bint cuts_data = s.kind == SCATTER or s.kind == ALLTOALL
-    if source == s.rank:
-        row.source = Place(DATA, data_row(s, target) if cuts_data else 0)
-        row.size = data_row_size(s, target) if cuts_data else s.data_size
-    if target == s.rank:
-        row.target = Place(OUT, 0 if s.kind == SCATTER else out_row(s, source))
-        row.size = s.out_size if s.kind == SCATTER else out_row_size(s, source)
+    cdef Row row
+    cdef uint64_t offset = leg * s.span
+    memset(&row, 0, sizeof(row))
+    if source == s.rank and (s.kind == SCATTER or s.kind == ALLTOALL):
+        row.source = in_row(s, DATA, target, data_row(s, target), offset)
+        row.whole = data_row_size(s, target)
+    elif source == s.rank:
+        row.source, row.whole = in_row(s, DATA, 0, 0, offset), s.data_size
+    if target == s.rank and s.kind == SCATTER:
+        row.target, row.whole = in_row(s, OUT, 0, 0, offset), s.out_size
+    elif target == s.rank:
+        row.target = in_row(s, OUT, source, out_row(s, source), offset)
+        row.whole = out_row_size(s, source)
+    row.size = leg_size(s, row.whole, leg)
     return row
 
 
-cdef void exchange_rows(Schedule* s, Steps* steps) noexcept nogil:
+cdef void move_rows(Schedule* s, Steps* steps, Action action, uint64_t leg) noexcept nogil:
+    cdef int distance, source, target
+    cdef Row row
+    for distance in range(1, s.members):
+        source = s.rank if action == SEND else above(s, distance)
+        target = below(s, distance) if action == SEND else s.rank
+        if row_goes(s, source, target):
+            row = row_between(s, source, target, leg)
+            if leg * s.span <= row.whole:
+                transfer(
+                    steps, action, target if action == SEND else source, PARTS,
+                    row.source if action == SEND else row.target, row.size, leg + 1, leg * s.span,
+                )
+
+
+cdef void exchange_rows(Schedule* s, Steps* steps, uint64_t leg) noexcept nogil:
     """Where only two members know a row's size, a second roll call confirms that all fitted."""
-    cdef int distance, peer
-    cdef Step row
-    for distance in range(1, s.members):
-        if row_goes(s, peer := above(s, distance), s.rank):
-            row = row_between(s, peer, s.rank)
-            transfer(steps, RECEIVE, peer, PARTS, row.target, row.size, 1)
-    call_roll(s, steps)
-    for distance in range(1, s.members):
-        if row_goes(s, s.rank, peer := below(s, distance)):
-            row = row_between(s, s.rank, peer)
-            transfer(steps, SEND, peer, PARTS, row.source, row.size, 1)
+    cdef uint64_t first, end, ahead
+    cdef Row row
+    first, end = legs_to_receive(s, leg)
+    for ahead in range(first, end):
+        move_rows(s, steps, RECEIVE, ahead)
+    if leg == 0:
+        call_roll(s, steps)
+    move_rows(s, steps, SEND, leg)
     if row_goes(s, s.rank, s.rank):
-        row = row_between(s, s.rank, s.rank)
+        row = row_between(s, s.rank, s.rank, leg)
         copy(steps, row.source, row.target, row.size)
-    if s.kind != ALLGATHER:
-        wait(steps, 1)
+    wait(steps, leg + 1)
+    if s.kind != ALLGATHER and leg + 1 == s.legs:
         call_roll(s, steps)
 
 
@@ -472,7 +581,8 @@ def simulate(Kind kind, int rank, int members, int root, uint64_t itemsize, data
     `data` and `out` are each a size, or an array("Q") of where their rows start and the last ends.
     """
     cdef Schedule s = Schedule(
-        kind, rank, members, root, itemsize, 0, 0, NULL, NULL, flat, flat, DIRECT, 0, 0, 0, 0
+        kind, rank, members, root, itemsize, 0, 0, NULL, NULL, flat, flat, False, DIRECT,
+        0, 0, 0, 0, 0, 0,
     )
     cdef Steps steps = Steps(NULL, 0, 0, False)
     cdef uint64_t stage

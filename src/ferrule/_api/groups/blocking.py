@@ -20,9 +20,8 @@ class _Collective(Operation[T]):
     __slots__ = ()
 
     def wait(self, *, timeout: float | None = None) -> T:
-        if (attend := getattr(self._operation, "attend", None)) is None:
-            return super().wait(timeout=timeout)
-        attend(limit := check_timeout(timeout))
+        call: Any = self._operation
+        call.attend(limit := check_timeout(timeout))
         return outcome_of(self._operation, limit)
 
 

@@ -10,6 +10,7 @@ from ferrule._base.operation import Operation
 from ferrule._connect.groups.mesh import Mesh
 from ferrule._connect.groups.stores import in_thread
 from ferrule._progress import waiting
+from ferrule._progress.collectives import Collective
 from ferrule._protocol.group_messages import Purpose
 from ferrule._protocol.schedules import Kind
 from ferrule._runtime.tasks import submit
@@ -47,8 +48,10 @@ class TreeBroadcast(Operation[Any]):
     def __init__(self, mesh: Mesh, tree: Any, root: int, timeout: float | None) -> None:
         self._mesh, self._tree, self._root = mesh, tree, mesh.runner.check_rank(root, "root")
         self._parts = trees.encode(tree) if mesh.rank == root else None
-        self._plan = None if mesh.rank == root or tree is None else trees.planner(tree)
-        self._calls = mesh.runner.reserve(3, timeout)
+        most = mesh.door.options.max_message_size
+        self._plan = None if mesh.rank == root or tree is None else trees.planner(tree, most)
+        self._calls: list[Collective] = []
+        mesh.runner.reserve(self._calls, 3, timeout)
 
     def __del__(self) -> None:
         if hasattr(self, "_calls"):  # which Ctrl-C before `run` would leave holding up the rest
@@ -59,8 +62,13 @@ class TreeBroadcast(Operation[Any]):
 
     def cancel(self) -> bool:
         stopped = self._give_up()
-        waiting.wait(self, _FOREVER)  # for its thread, which has nothing more to wait for
+        self.attend(_FOREVER)  # for its thread, which has nothing more to wait for
         return stopped
+
+    def attend(self, limit: float) -> None:
+        if not self.finished:
+            self._mesh.runner.check_not_forked()
+            waiting.wait(self, limit)
 
     def _give_up(self) -> bool:
         return sum(call.cancel() for call in self._calls) > 0

@@ -28,7 +28,8 @@ class _Target:
 class Destination:
     """`into` as it was when the receive began: dicts, lists, targets, and None for the rest."""
 
-    def __init__(self, into: Any) -> None:
+    def __init__(self, into: Any, most: int) -> None:
+        self._most = most
         rules.Limits().survey(into)
         self._targets: list[_Target] = []
         self._limits = rules.Limits()
@@ -51,6 +52,9 @@ class Destination:
         _match(outline.root, self._root, [], pairs)
         buffers, copies = _assign(pairs)
         others = [leaf for leaf in outline.leaves if not leaf.is_array]
+        new = sum(leaf.block.nbytes for leaf in others)
+        if (new := new + sum(block.padding for block in outline.blocks)) > self._most:
+            raise ValueError(f"its plain values have {new} bytes, over max_message_size")
         with layouts.distrusting("tree"):
             for leaf in others:
                 if leaf.kind == rules.SCALAR:

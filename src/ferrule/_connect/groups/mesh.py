@@ -6,6 +6,7 @@ has finished a call may leave while others are finishing it.
 """
 
 import contextlib
+import threading
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -28,13 +29,14 @@ from ferrule._protocol.group_messages import (
     Ask,
     Notice,
     describe_call,
+    kind_of,
     name_ranks,
     number_of,
     parse,
     quoted,
 )
 from ferrule._protocol.membership import Membership, Sends
-from ferrule._protocol.schedules import Flow
+from ferrule._protocol.schedules import Flow, Kind, row_span
 from ferrule._runtime.reactor import READABLE, log
 from ferrule._runtime.tasks import Job, Pause, outcome, when_finished
 
@@ -226,6 +228,16 @@ class Mesh:
             self._has_fault = True
             self.jobs.spawn(self._diagnose(*found))
         self._fail_calls()
+        if (call := self.runner.claim_stalled()) is not None:
+            turn = threading.Thread(
+                target=call.turn_and_hand_over, name="ferrule-group", daemon=True
+            )
+            try:
+                turn.start()
+            except RuntimeError as error:
+                self.break_off(
+                    f"rank {self.rank} could not copy for a device: {error}", call.number
+                )
 
     async def _diagnose(
         self, fault: dict[str, int], ours: bytes, theirs: bytes, limit: float
@@ -247,6 +259,10 @@ class Mesh:
             self.break_off(f"{we} ran out of memory in {call}", number)
         elif trouble == Trouble.ABANDONED:
             self.break_off(f"{we} cancelled a call, or was interrupted in one", number)
+        elif fault["flow"] != Flow.ROLL_CALL and kind_of(ours) <= Kind.ALLGATHER:
+            # The roll call settled all sizes, so the peer has withdrawn a message before this one.
+            await self._await_cause()
+            self.break_off(f"rank {peer} gave up call {number}, {call}", number)
         else:
             text = await self._describe_mismatch(fault, call, theirs)
             self.break_off(f"the members differ in call {number}: {text}", number, mismatch=number)
@@ -254,9 +270,13 @@ class Mesh:
     async def _describe_mismatch(self, fault: dict[str, int], call: str, theirs: bytes) -> str:
         peer, size, expected = fault["peer"], fault["size"], fault["expected"]
         if fault["flow"] != Flow.ROLL_CALL:
+            sent, wanted = (  # a full leg may be followed by more
+                f"at least {count}" if count and count % row_span(self.size) == 0 else count
+                for count in (size, expected)
+            )
             return (
-                f"in {call}, rank {peer} sent {size} bytes to rank {self.rank}, "
-                f"which expected {expected}"
+                f"in {call}, rank {peer} sent {sent} bytes to rank {self.rank}, "
+                f"which expected {wanted}"
             )
         if size > expected:
             with contextlib.suppress(OSError):
@@ -264,6 +284,12 @@ class Mesh:
                 theirs = bytes((await outcome(receive, _SURVEY_TIME))[: HEADER.size])
         calls = {self.rank: call, peer: describe_call(theirs.ljust(HEADER.size, b"\0"))}
         return ", but ".join(f"rank {rank} called {calls[rank]}" for rank in sorted(calls))
+
+    async def _await_cause(self) -> None:
+        """Long enough for a member that makes a survey before it tells."""
+        deadline = time.monotonic() + 3 * _SURVEY_TIME
+        while not self.fate.cause and (left := deadline - time.monotonic()) > 0:
+            await self.jobs.change(left)
 
     async def _survey(self, number: int) -> tuple[set[int], set[int]]:
         """Those that have left, and those that are not known to have entered this call."""
