@@ -26,9 +26,11 @@ DIRECTIVES = {
     "freethreading_compatible": True,
 }
 OPTIMIZED = ["-O2", "-g1", "-fno-plt"]
-# Or a function that this libc lacks would be missed only at import.
-ALWAYS = ["-fwrapv", "-Werror=implicit-function-declaration"]
+# A function that this libc lacks would otherwise be missed only at import. And sums are to round
+# alike on every processor.
+ALWAYS = ["-fwrapv", "-Werror=implicit-function-declaration", "-ffp-contract=off"]
 LIBC = ["dl", "m", "pthread"]  # older glibc keeps these apart
+VECTORIZED = HEADERS / "reductions.pyx"
 CFLAGS = shlex.split(os.environ.get("CFLAGS", ""))
 
 
@@ -48,7 +50,9 @@ def wants_rdma() -> bool:
 
 
 def extension(path: Path) -> Extension:
-    optimized = [] if any(flag.startswith("-O") for flag in CFLAGS) else OPTIMIZED
+    optimized = [*OPTIMIZED, "-O3"] if path == VECTORIZED else OPTIMIZED
+    if any(flag.startswith("-O") for flag in CFLAGS):
+        optimized = []
     return Extension(
         ".".join(path.relative_to(SOURCE).with_suffix("").parts),
         [str(path)],
