@@ -6,7 +6,7 @@ COMPILED := $(shell find src -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 # The name changes when rdma-core's headers are installed, so that the next build takes them in.
 BUILT := $(VENV)/built$(if $(wildcard /usr/include/rdma/rdma_cma.h),,-without-rdma)
 
-.PHONY: build demo test test-gpu lint clean bench bench-blocks
+.PHONY: build demo test test-gpu lint clean bench bench-blocks bench-groups
 .PHONY: fuzz sanitize sanitize-threads test-free-threaded soak
 .SILENT: $(BIN)/python $(VENV)/installed $(BUILT)
 
@@ -61,6 +61,9 @@ bench: build $(VENV)/extra-bench
 
 bench-blocks: build $(VENV)/extra-bench $(VENV)/block-peers
 	$(BIN)/python -m benchmarks.blocks $(ARGS)
+
+bench-groups: build $(VENV)/extra-bench $(VENV)/extra-test
+	$(BIN)/python -m benchmarks.groups $(ARGS)
 
 clean:
 	rm -rf $(VENV) .venv-free-threaded build dist src/*.egg-info
