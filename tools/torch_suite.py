@@ -25,6 +25,11 @@ from pathlib import Path
 SUITE = "torch.testing._internal.distributed.distributed_test"
 # PyTorch 2.13 says this to every other back end, without asking it.
 REFUSAL = "monitored_barrier is only implemented for GLOO"
+# What every rank would otherwise import for itself.
+PRELOADED = [
+    *("torch", "torch._dynamo", "torch._inductor.config", "ferrule.torch"),
+    *("ferrule._connect.groups.forming", "ferrule._connect.client", "ferrule._transports.shm"),
+]
 FORK = multiprocessing.get_context("fork")
 
 
@@ -36,6 +41,11 @@ def load(backend, like, ranks):
         common_distributed.DistTestCases.backend_feature[feature].add(backend)
     if ranks >= 3:  # The tests of subgroups ask for 8 ranks, and use ranks 1 and 2.
         common_distributed.skip_if_small_worldsize = lambda test: test
+    # These would skip only once the ranks had met.
+    common_distributed.skip_if_no_gpu = no_gpu = unittest.skip("needs a GPU")
+    common_distributed.skip_if_lt_x_gpu = lambda _, allow_cpu=False: (
+        (lambda test: test) if allow_cpu else no_gpu
+    )
     os.environ["BACKEND"] = like
     sys.modules.pop(SUITE, None)
     suite = importlib.import_module(SUITE)
@@ -188,11 +198,7 @@ def main():
     os.environ.update(WORLD_SIZE=str(options.ranks), INIT_METHOD="file://set-for-each-test")
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-    import torch
-    import torch._dynamo  # once here, and not in every rank that makes an optimizer
-
-    if options.backend == "ferrule":
-        importlib.import_module("ferrule.torch")
+    torch, *_ = map(importlib.import_module, PRELOADED)
 
     began, states = time.monotonic(), {}
     for name, tests in plan(options).items():

@@ -15,6 +15,8 @@ import torch
 import torch._dynamo  # once here, and not in every rank that makes an optimizer
 import torch.distributed as dist
 
+import ferrule._connect.groups.changing
+import ferrule._connect.groups.forming
 import ferrule.torch  # noqa: F401
 
 FORK = multiprocessing.get_context("fork")
