@@ -30,6 +30,8 @@ from ferrule._progress.operands cimport Call, Header, Operands, check_rank
 from ferrule._progress.polling cimport FINISHED, NEEDS_PYTHON, Outcome, Wait, poll, this_thread
 from ferrule._protocol.schedules cimport CARRIED, Kind
 
+import contextlib
+
 from ferrule._base import errors
 from ferrule._base.operation import cancelled_error
 
@@ -137,6 +139,8 @@ cdef class Collective(Operation):
             self.runner.check_not_forked()
             if self.runner.drive_here(&self.entry, WAITS, until) != NEEDS_PYTHON:
                 if not self.is_finished():
+                    if not load_acquire(&self.runner.halted):  # its turn may come only later
+                        self.runner.start_thread()
                     self.runner.hand_over()
                     waiting.wait(self, max(0.0, until - monotonic()))
                 return
@@ -249,7 +253,7 @@ cdef class Runner:
         entry.completion, entry.collective = &collective.completion, <void*>collective
         if operands is not None:
             collective.operands, collective.mirrors = operands, operands.mirrors
-            entry.call = &operands.call
+            entry.call, entry.wants_python = &operands.call, operands.mirrors is not None
         lock(&self.mutex)
         entry.number = self.last_number = self.last_number + 1
         if entry.call != NULL:
@@ -292,10 +296,9 @@ cdef class Runner:
                 collective = <Collective>entry.collective
                 Py_DECREF(collective)
                 if entry.wants_python:
-                    try:
+                    with contextlib.suppress(Exception):  # its own `result` meets that again
                         collective.let_go()
-                    finally:
-                        collective.run_callbacks()
+                    collective.run_callbacks()
         return 0
 
     cdef bint abandon(self, Collective collective) except -1:
@@ -430,7 +433,10 @@ cdef class Runner:
 
     cdef void ring(self) noexcept nogil:
         cdef uint64_t one = 1
-        write(self.alarm.event.fd, &one, sizeof(one))
+        lock(&self.alarm.mutex)
+        if self.alarm.event.fd >= 0:
+            write(self.alarm.event.fd, &one, sizeof(one))
+        unlock(&self.alarm.mutex)
 
     # The group's thread
 
@@ -574,3 +580,6 @@ cdef class Runner:
         self.execution.free_memory()
         store_release(&self.driven, False)
         self.channels.clear()
+        lock(&self.alarm.mutex)
+        close_descriptor(&self.alarm.event)
+        unlock(&self.alarm.mutex)

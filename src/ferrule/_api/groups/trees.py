@@ -6,7 +6,7 @@ from typing import Any
 
 from ferrule._api import trees
 from ferrule._base.errors import Mismatch, ProtocolError
-from ferrule._base.operation import Operation, cancelled_error
+from ferrule._base.operation import Operation
 from ferrule._connect.groups.mesh import Mesh
 from ferrule._connect.groups.stores import in_thread
 from ferrule._progress import waiting
@@ -31,7 +31,9 @@ def _update(own: Any, received: Any) -> Any:
     if not isinstance(own, Mapping | list | tuple):
         return received
     keys = own.keys() if isinstance(own, Mapping) else range(len(own))
-    changed = {key: new for key in keys if (new := _update(own[key], received[key])) is not own[key]}
+    changed = {
+        key: new for key in keys if (new := _update(own[key], received[key])) is not own[key]
+    }
     if not isinstance(own, MutableMapping | list):
         return received if changed else own
     for key, new in changed.items():
@@ -48,11 +50,20 @@ class TreeBroadcast(Operation[Any]):
         self._plan = None if mesh.rank == root or tree is None else trees.planner(tree)
         self._calls = mesh.runner.reserve(3, timeout)
 
+    def __del__(self) -> None:
+        if hasattr(self, "_calls"):  # which Ctrl-C before `run` would leave holding up the rest
+            self._give_up()
+
     def describe(self) -> str:
         return "broadcasting a tree"
 
     def cancel(self) -> bool:
-        return any([call.cancel() for call in self._calls]) and self.fail(cancelled_error())
+        stopped = self._give_up()
+        waiting.wait(self, _FOREVER)  # for its thread, which has nothing more to wait for
+        return stopped
+
+    def _give_up(self) -> bool:
+        return sum(call.cancel() for call in self._calls) > 0
 
     def start(self) -> Operation[Any]:
         return in_thread(self.run, self)
@@ -61,8 +72,7 @@ class TreeBroadcast(Operation[Any]):
         try:
             return self._receive() if self._parts is None else self._send(*self._parts)
         finally:
-            for call in self._calls:
-                call.cancel()
+            self._give_up()
             self._tree = self._parts = self._plan = None
 
     def _step(self, index: int, buffers: list[Any]) -> None:
