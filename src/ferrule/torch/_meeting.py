@@ -15,61 +15,83 @@ import ferrule
 from ferrule._connect.encryption import place
 from ferrule.torch._errors import Error, Timeout, translated
 
-_ALL_HERE = "ferrule/all here"
+_FAILED = b"failed"
 
 
 def meet(
     store: dist.Store, rank: int, size: int, timeout: float, options: dict[str, Any]
 ) -> ferrule.Group:
-    mail = _Mail(store, rank, size, timedelta(seconds=timeout))
-    options = dict(options)
+    """Each rank leaves a card that says where it is. Rank 0 answers each with a letter."""
+    post, options = _Post(store, size, timedelta(seconds=timeout)), dict(options)
     host = options.pop("host", None)
-    store.set(mail.cards[rank], f"{place().hex()} {host or _address_of_this_host(store)}")
-    if rank == 0:
-        cards = [mail.take(key).decode().partition(" ")[::2] for key in mail.wait(mail.cards)]
-        host = host or _address_for(cards)
-        mail.set(_ALL_HERE, b"1")
-    else:
-        mail.get(_ALL_HERE)  # A timeout here can say who is missing.
-        host = None
+    store.set(post.cards[rank], f"{place().hex()} {host or _address_of_this_host(store)}")
     try:
+        if rank == 0:
+            cards = post.read_cards()
+            host = host or _address_for(cards)
+        else:
+            post.take_letter(rank)
+            host = None
         return ferrule.Group(
-            rank=rank, size=size, store=mail, host=host, timeout=timeout, **options
+            rank=rank, size=size, store=post, host=host, timeout=timeout, **options
         )
     except OSError as error:
         raise translated(error) from None
+    finally:
+        if rank == 0 and post.all_came and post.letter is None:
+            post.set("", _FAILED)
 
 
-class _Mail:
-    """The store that the group sees. What rank 0 sets goes to each of the others."""
+class _Post:
+    """The store that the group sees, which has one value.
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        self._store, self._rank, self._timeout = store, rank, timeout
-        self.cards = [f"ferrule/host/{each}" for each in range(size)]
+    The group reads it again and again. That must not wait in PyTorch's store, where a thread that
+    waits holds up all the others.
+    """
 
-    def set(self, key: str, value: bytes) -> None:
+    def __init__(self, store: dist.Store, size: int, timeout: timedelta) -> None:
+        self._store, self._timeout = store, timeout
+        self.cards = [f"ferrule/card/{rank}" for rank in range(size)]
+        self.letter: bytes | None = None
+        self.all_came = False
+
+    def get(self, _key: str) -> bytes | None:
+        return self.letter
+
+    def set(self, _key: str, value: bytes) -> None:
+        self.letter = value
+        for card in self.cards:
+            self._delete(card)
         for rank in range(1, len(self.cards)):
-            self._store.set(f"{key}/{rank}", value)  # type: ignore[arg-type]
+            self._store.set(f"ferrule/letter/{rank}", value)
 
-    def get(self, key: str) -> bytes:
-        return self.take(*self.wait([f"{key}/{self._rank}"]))
+    def read_cards(self) -> list[tuple[str, str]]:
+        self._wait(self.cards)
+        self.all_came = True
+        return [self._store.get(card).decode().partition(" ")[::2] for card in self.cards]
 
-    def wait(self, keys: list[str]) -> list[str]:
+    def take_letter(self, rank: int) -> None:
+        self._wait([key := f"ferrule/letter/{rank}"])
+        self.letter = self._store.get(key)
+        self._delete(key)
+        if self.letter == _FAILED:
+            raise Error("rank 0 could not start the group; its own error says why")
+
+    def _wait(self, keys: list[str]) -> None:
         try:
             self._store.wait(keys, self._timeout)
         except dist.DistNetworkError:
             raise
         except RuntimeError as error:  # of a kind that differs from store to store
-            late = [rank for rank, key in enumerate(self.cards) if not self._store.check([key])]
+            late = [rank for rank, card in enumerate(self.cards) if not self._store.check([card])]
             seconds = self._timeout.total_seconds()
-            raise Timeout(f"ranks {late} did not come to the group in {seconds:g} s") from error
-        return keys
+            raise Timeout(
+                f"ranks {late or [0]} did not come to the group in {seconds:g} s"
+            ) from error
 
-    def take(self, key: str) -> bytes:
-        value = self._store.get(key)
+    def _delete(self, key: str) -> None:
         with contextlib.suppress(RuntimeError):  # not every store can
             self._store.delete_key(key)
-        return value
 
 
 def innermost(store: dist.Store) -> dist.Store:

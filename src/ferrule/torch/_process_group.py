@@ -85,7 +85,7 @@ class ProcessGroup(dist.ProcessGroup):
         if tensor.is_sparse:
             return self._allreduce_sparse(tensor, opts)
         work = self._run(opts, [tensor], _in_place("allreduce", tensor, opts))
-        if opts.asyncOp and tensor.numel() == 1:
+        if tensor.numel() == 1 and opts.asyncOp:
             # DDP's `join` hands such a work to C++ and drops it. C++ holds only the base class,
             # whose `wait` would never return.
             self._kept.append(work)

@@ -51,7 +51,7 @@ def shrink(
             if not error.lost:
                 raise translated(error) from None
         else:
-            return ranks.tolist()
+            return list(ranks.tolist())
 
 
 def _wrapper_of(model: Any, group: ProcessGroup) -> DistributedDataParallel:

@@ -42,6 +42,8 @@ def test_every_operator_and_dtype(rank):
     assert rank or torch.equal(tensor, stacked(torch.complex64).sum(0))
     dist.all_reduce(tensor := values_of(rank), Op.PREMUL_SUM(0.5))
     assert_close(tensor, stacked().sum(0) / 2)
+    dist.reduce(tensor := values_of(rank), 1, Op.PREMUL_SUM(0.5))
+    assert_close(tensor, stacked().sum(0) / 2 if rank == 1 else values_of(rank))
     dist.reduce_scatter_single(out := torch.empty(2), data := values_of(rank), Op.PREMUL_SUM(2.0))
     assert_close((out, data), (2 * stacked().sum(0).view(3, 2)[rank], values_of(rank)))
     dist.broadcast(tensor := values_of(rank, torch.float8_e4m3fn), 2)

@@ -51,33 +51,36 @@ def test_ddp_raises_when_a_rank_dies(rank, folder):
     if rank == 2:
         die_when_all_are_ready(rank, folder, [2])
     # The gradients are under way before the death, so the error has to come through a future.
-    hook = default_hook_then(lambda: signal_to(folder, f"ready{rank}"))
-    ddp.register_comm_hook(None, hook)
+    at_the_end = torch.autograd.Variable._execution_engine.queue_callback
+    loss.register_hook(lambda _: at_the_end(lambda: signal_to(folder, f"ready{rank}")))
     with pytest.raises(RuntimeError, match=r"GroupBroken.*rank 2\b"):
         loss.backward()
 
 
-def default_hook_then(call):
-    def hook(_, bucket):
-        future = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
-        call()
-        return future.then(lambda done: done.value()[0])
-
-    return hook
-
-
-@on_ranks()
-def test_a_timeout_names_the_late(rank, folder):
-    signal_to(folder, f"ready{rank}")
-    if rank == 2:
-        wait_for(folder, "failed0", "failed1")
-        return
-    wait_for(folder, "ready0", "ready1", "ready2")
-    dist.group.WORLD.set_timeout(timedelta(seconds=2))
+def time_out_without_rank_2(rank, folder):
+    """Rank 0's timeout is the short one, and it starts once rank 1 is in the call."""
+    if rank == 0:
+        wait_for(folder, "entered", "idle")
+        dist.group.WORLD.set_timeout(timedelta(seconds=0.2))
+    work = dist.all_reduce(torch.ones(2), async_op=True)
+    signal_to(folder, "entered")
     with pytest.raises(RuntimeError, match=" timeout ") as caught:
-        dist.all_reduce(torch.ones(2))
-    assert list(caught.value.late) == [2]
-    signal_to(folder, f"failed{rank}")
+        work.wait()
+    dist.group.WORLD.set_timeout(timedelta(seconds=60))
+    return caught.value
+
+
+@on_ranks(killed=[2])
+def test_a_timeout_names_the_late_and_they_can_be_left_out(rank, folder):
+    if rank == 2:
+        signal_to(folder, "idle")
+        wait_for(folder, "done0", "done1")
+        die()
+    error = time_out_without_rank_2(rank, folder)
+    assert (error.late, error.lost) == ((2,), ())
+    assert ferrule.torch.shrink(exclude=error.late) == [0, 1]
+    assert total_of(1) == 2
+    signal_to(folder, f"done{rank}")
 
 
 @on_ranks()
@@ -90,7 +93,7 @@ def test_a_monitored_barrier_names_the_late(rank, folder):
         return
     wait_for(folder, "ready0", "ready1", "ready2")
     with pytest.raises(RuntimeError, match="Ranks 2 failed to pass monitoredBarrier"):
-        world.monitored_barrier(timedelta(seconds=1), wait_all_ranks=True)
+        world.monitored_barrier(timedelta(seconds=3), wait_all_ranks=True)
     signal_to(folder, f"failed{rank}")
 
 
@@ -200,15 +203,3 @@ def test_a_minority_goes_on_only_if_told_to(rank, folder):
     assert dist.get_world_size() == 3
     assert ferrule.torch.shrink(torch.compile(ddp, backend="eager"), min_size=1) == [0]
     check_steps(ddp)
-
-
-@on_ranks(killed=[2])
-def test_a_rank_that_is_stuck_can_be_left_out(rank, folder):
-    if rank == 2:
-        wait_for(folder, "done0", "done1")
-        die()
-    with pytest.raises(ferrule.GroupBroken) as caught:
-        dist.barrier(timeout=timedelta(seconds=2))
-    assert ferrule.torch.shrink(exclude=caught.value.late) == [0, 1]
-    assert total_of(1) == 2
-    signal_to(folder, f"done{rank}")

@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import threading
+import time
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import torch.distributed as dist
 
 import ferrule
 from tests.dask import namespace
-from tests.pytorch.ranks import join, on_ranks, run_ranks, signal_to, total_of, wait_for
+from tests.pytorch.ranks import die, join, on_ranks, run_ranks, signal_to, total_of, wait_for
 
 
 def sockets(state):
@@ -97,24 +98,27 @@ def test_subgroups_take_the_options_of_the_default_group(rank, folder):
     dist.barrier()
 
 
-@on_ranks(2, init=False)
+@on_ranks(2, killed=[0], init=False)
 def test_the_secret_in_the_environment_must_match(rank, folder):
     os.environ["FERRULE_SECRET"] = "the same long secret"
     join(rank, 2, f"file://{folder}/first")
     assert total_of(1) == 2
     dist.destroy_process_group()
     os.environ["FERRULE_SECRET"] = f"another long secret {rank}"
-    with pytest.raises(RuntimeError, match="secret" if rank else "rank"):
-        join(rank, 2, f"file://{folder}/second", seconds=2)
+    if rank == 0:  # which goes on waiting for a rank 1 that knows the secret
+        threading.Thread(target=lambda: (wait_for(folder, "refused"), die())).start()
+    with pytest.raises(RuntimeError, match="secret"):
+        join(rank, 2, f"file://{folder}/second")
+    signal_to(folder, "refused")
 
 
 @on_ranks(2, init=False)
 def test_a_rank_that_never_comes_is_named(rank, folder):
     store = dist.TCPStore("127.0.0.1", 29502, is_master=rank == 0, wait_for_workers=False)
-    signal_to(folder, f"ready{rank}")
-    wait_for(folder, "ready0", "ready1")
-    with pytest.raises(RuntimeError, match=r"ranks \[2\] did not come"):
-        join(rank, 3, None, seconds=1, store=store)
+    if rank == 1:
+        wait_for(folder, "done0")
+    with pytest.raises(RuntimeError, match=rf"ranks \[{'2' if rank else '1, 2'}\] did not come"):
+        join(rank, 3, None, seconds=0.2, store=store)
     signal_to(folder, f"done{rank}")
     wait_for(folder, "done1")
 
@@ -126,3 +130,26 @@ def test_a_store_can_serve_one_default_group_after_another(rank, folder):
         join(rank, 3, None, store=store)
         assert total_of(rank) == 3
         dist.destroy_process_group()
+
+
+@on_ranks(2, init=False)
+def test_nobody_waits_for_a_rank_0_that_could_not_start(rank, folder):
+    with pytest.raises((RuntimeError, ValueError), match="rank 0" if rank else "pigeon"):
+        join(rank, 2, f"file://{folder}/store", pg_options={"transports": ["pigeon"]})
+    signal_to(folder, f"done{rank}")
+    wait_for(folder, "done1")
+
+
+@on_ranks(2, init=False)
+def test_the_store_is_free_after_a_slow_meeting(rank):
+    """The group looks at its store from time to time while it waits."""
+
+    class Slow(ferrule.Group):
+        def __init__(self, **options):
+            time.sleep(0.6 * rank)
+            super().__init__(**options)
+
+    ferrule.Group, group = Slow, ferrule.Group
+    join(rank, 2, "tcp://127.0.0.1:29503")
+    ferrule.Group = group
+    assert total_of(1, dist.new_group()) == 2
