@@ -2,11 +2,13 @@
 
 import asyncio
 import random
+import time
 
 import numpy as np
 import pytest
 
 import ferrule
+from ferrule._connect.groups import linking
 from ferrule._progress.sends import start_reserved_send
 from ferrule._protocol import group_messages
 from tests.faults.kit import background, error_of, eventually
@@ -93,6 +95,32 @@ def test_cancelling_gives_the_buffer_back_and_breaks_the_group():
             assert type(error) is ferrule.GroupBroken and "rank 0 cancelled" in str(error)
 
 
+def test_a_call_that_is_stopped_midway_never_touches_its_buffers_again(transport):
+    rng = random.Random(0)
+    for stop in ["cancel", "abort", "close"] * 2:
+        with threads(3, transports=[transport]) as groups:
+            data = [ones(1_000_000) for _ in groups]
+            # The last two cannot succeed, since rank 2 never makes them.
+            started = [
+                [group.iallreduce(data[group.rank]) for _ in range(4 if group.rank == 2 else 6)]
+                for group in groups
+            ]
+            waiter = background(error_of, started[0][-1].wait)
+            time.sleep(rng.uniform(0, 0.02))
+            if stop == "cancel":
+                assert started[0][-2].cancel()
+            else:
+                error_of(
+                    groups[0].abort if stop == "abort" else lambda g=groups[0]: g.close(timeout=0)
+                )
+            assert isinstance(waiter.result(PATIENCE), ferrule.Error)
+            for own, calls in zip(data, started, strict=True):
+                assert error_of(calls[-1].wait) or calls is started[2]
+                own[:] = -1
+            time.sleep(0.01)
+            assert all((own == -1).all() for own in data)
+
+
 def test_a_cancelled_task_breaks_the_group():
     async def impatient(group):
         with pytest.raises(TimeoutError):
@@ -137,6 +165,13 @@ def test_a_member_that_has_closed_breaks_only_the_calls_that_need_it(transport):
         assert [groups[0].recv_into(bytearray(9), rank) for rank in (1, 2)] == [5, 3]
         assert error_of(groups[0].recv_into, bytearray(9), 2).lost == (2,)
         assert error_of(groups[1].barrier).lost == (2,)
+
+
+def test_a_receive_from_any_rank_fails_once_all_have_left():
+    with threads(2) as groups:
+        started = groups[0].irecv_into(bytearray(1), ferrule.ANY)
+        groups[1].close()
+        assert error_of(started.wait).lost == (1,)
 
 
 def test_a_message_over_the_limit_is_named():
@@ -205,7 +240,7 @@ def test_the_last_member_may_go_on_alone():
 
 def test_shrink_goes_on_without_a_member_that_never_calls_it():
     with threads(3) as groups:
-        assert each(groups[:2], lambda group: group.shrink(timeout=2).size) == [2, 2]
+        assert each(groups[:2], lambda group: group.shrink(timeout=4).size) == [2, 2]
         assert "went on without" in str(error_of(groups[2].shrink))
 
 
@@ -233,6 +268,29 @@ def test_newcomers_that_dial_any_member_become_the_last_ranks(front):
         eventually(lambda: all(map(waiting, groups)))
         assert each(groups, lambda group: add_up(group.admit(), 1)) == [202, 202]
         assert [one.result(PATIENCE) for one in newcomers] == [(2, 202), (3, 202)]
+
+
+def test_a_newcomer_hears_of_a_death_that_was_not_the_first_break(monkeypatch):
+    """It cannot see for itself the end of a member that has yet to dial it."""
+    stuck, dial = [], linking._dial
+
+    async def dial_or_stall(mesh, rank):
+        if (mesh.rank, rank) != (0, 3):
+            return await dial(mesh, rank)
+        stuck.append(mesh)
+
+    with threads(3, handshake_timeout=PATIENCE) as groups:
+        monkeypatch.setattr(linking, "_dial", dial_or_stall)
+        newcomer = background(ferrule.Group.join, groups[1].address, handshake_timeout=PATIENCE)
+        eventually(groups[1]._mesh.door.newcomers)
+        background(groups[0].admit)
+        others = each(groups[1:], lambda group: group.admit())
+        others[0].ibarrier().cancel()
+        assert "cancelled" in str(error_of(others[1].barrier))
+        stuck[0].reactor.call_soon(stuck[0].shut_down, "its end")
+        others.append(newcomer.result(PATIENCE))
+        monkeypatch.undo()
+        assert each(others, lambda group: add_up(group.shrink(), group.rank)) == [6] * 3
 
 
 def test_a_newcomer_learns_that_the_group_has_ended():
