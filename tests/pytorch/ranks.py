@@ -7,6 +7,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import signal
+import subprocess
 import tempfile
 import time
 from datetime import timedelta
@@ -97,3 +98,16 @@ def total_of(value, group=None):
     tensor = torch.tensor([value])
     dist.all_reduce(tensor, group=group)
     return tensor.item()
+
+
+def sockets(state):
+    """This process's TCP sockets: the local address of each, and the bytes that it has sent."""
+    listing = subprocess.check_output(["ss", "-HOntpi", "state", state], text=True)
+    for line in listing.splitlines():
+        if f"pid={os.getpid()}," in line:
+            sent = line.partition("bytes_sent:")[2].split()[:1]
+            yield line.split()[2].rpartition(":")[0], int(sent[0]) if sent else 0
+
+
+def listening():
+    return {host for host, _ in sockets("listening")}

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import ferrule.torch
 from tests.pytorch.models import gradients, loss_of, make_model, mean_gradients
-from tests.pytorch.ranks import die, join, on_ranks, signal_to, total_of, wait_for
+from tests.pytorch.ranks import die, join, listening, on_ranks, signal_to, total_of, wait_for
 
 
 def die_when_all_are_ready(rank, folder, victims, size=3):
@@ -173,6 +173,7 @@ def test_subgroups_can_be_made_after_the_stores_host_has_died_twice(rank, folder
         with pytest.raises(ferrule.GroupBroken):
             dist.barrier()
         assert ferrule.torch.shrink() == survivors
+        assert listening() == {"127.0.0.1"}
         with pytest.raises(ferrule.Error):
             subgroup.barrier().wait()
     assert total_of(rank, dist.new_group()) == 5

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import subprocess
 import threading
 import time
 
@@ -12,20 +11,17 @@ import torch.distributed as dist
 
 import ferrule
 from tests.dask import namespace
-from tests.pytorch.ranks import die, join, on_ranks, run_ranks, signal_to, total_of, wait_for
-
-
-def sockets(state):
-    """This process's TCP sockets: the local address of each, and the bytes that it has sent."""
-    listing = subprocess.check_output(["ss", "-HOntpi", "state", state], text=True)
-    for line in listing.splitlines():
-        if f"pid={os.getpid()}," in line:
-            sent = line.partition("bytes_sent:")[2].split()[:1]
-            yield line.split()[2].rpartition(":")[0], int(sent[0]) if sent else 0
-
-
-def listening():
-    return {host for host, _ in sockets("listening")}
+from tests.pytorch.ranks import (
+    die,
+    join,
+    listening,
+    on_ranks,
+    run_ranks,
+    signal_to,
+    sockets,
+    total_of,
+    wait_for,
+)
 
 
 def bytes_over_tcp():
