@@ -11,7 +11,7 @@ QUICK := tests/contract tests/docs/test_docs_links.py tests/opening/test_address
 	tests/package/test_package_imports.py tests/package/test_package_surface.py \
 	-k 'not contract or (shm-blocking or tcp-asyncio and not tls) and not million'
 
-.PHONY: build demo test test-gpu lint clean bench bench-blocks
+.PHONY: build demo test test-gpu lint clean bench bench-blocks bench-groups
 .PHONY: check wheel test-wheel
 .PHONY: fuzz sanitize sanitize-threads sanitize-rdma test-free-threaded soak soak-rdma
 .SILENT: $(BIN)/python $(VENV)/installed $(BUILT)
@@ -86,6 +86,9 @@ bench: build $(VENV)/extra-bench
 
 bench-blocks: build $(VENV)/extra-bench $(VENV)/block-peers
 	$(BIN)/python -m benchmarks.blocks $(ARGS)
+
+bench-groups: build $(VENV)/extra-bench $(VENV)/extra-test
+	$(BIN)/python -m benchmarks.groups $(ARGS)
 
 clean:
 	rm -rf $(VENV) .venv-free-threaded build dist src/*.egg-info
