@@ -2,7 +2,7 @@
 
 A block that listens on a fixed port and dials nobody is a server. It stays up for the blocks after
 it on its page. Each fixed address becomes a free port on loopback. A page or an example that needs
-more, such as RDMA or Dask, is left to the test elsewhere that names it.
+more, such as RDMA, is left to the test elsewhere that names it.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 
 from ferrule._cli import arguments
+from tests.dask import namespace
 from tests.docs.pages import PAGES, ROOT, blocks, name_of
 
 FIXED_ADDRESS = re.compile(r'"((?:\w+://)?)(?:[\w.-]+|\[[\w:]+\]):([1-9]\d*)"')
@@ -47,6 +48,15 @@ def wait_until_listening(server, port):
         time.sleep(0.02)
 
 
+def command_for(program):
+    """Dask takes fixed ports and may aim a socket at a public address, so it gets a namespace."""
+    if "from distributed import" not in program.read_text():
+        return [sys.executable, program]
+    if package := namespace.missing_package():
+        pytest.skip(f"needs the Debian package {package}")
+    return namespace.isolated(sys.executable, program)
+
+
 @pytest.mark.parametrize("page", OUR_PAGES, ids=name_of)
 def test_the_programs_on_a_page_run(page, tmp_path):
     ports, servers = {}, []
@@ -60,7 +70,7 @@ def test_the_programs_on_a_page_run(page, tmp_path):
             )
             process = stack.enter_context(
                 subprocess.Popen(
-                    [sys.executable, program], cwd=tmp_path, stderr=subprocess.PIPE, text=True
+                    command_for(program), cwd=tmp_path, stderr=subprocess.PIPE, text=True
                 )
             )
             stack.callback(process.kill)

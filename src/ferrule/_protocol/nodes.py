@@ -2,7 +2,7 @@
 
 Addresses mislead, so nodes know each other by a random id, which they learn only once a connection
 is made. Every such connection is a candidate. The node with the higher id chooses, and numbers its
-choices; the two exchange notes on the candidate itself. docs/nodes.md describes the wire format.
+choices; the two exchange notes on the candidate itself. docs/wire-protocol.md has the bytes.
 """
 
 import enum
