@@ -1,11 +1,13 @@
 """A group whose connections are RDMA, whichever way they are opened."""
 
 import array
+import time
 
 import pytest
 
 import ferrule
-from tests.groups.members import each, errors, free_address
+from tests.faults.kit import error_of
+from tests.groups.members import each, errors, free_address, threads
 
 
 def add_up(group, count):
@@ -29,3 +31,17 @@ def test_a_group_computes_breaks_and_shrinks(scheme):
     groups = each(groups, ferrule.Group.shrink)
     assert each(groups, lambda group: add_up(group, 5)) == [3, 3]
     each(groups, ferrule.Group.close)
+
+
+def test_a_cancelled_call_never_touches_its_buffer_again():
+    with threads(2, transports=["rdma"]) as groups:
+        data = [bytearray(b"\1") * (6 << 20) for _ in groups]
+        # The last cannot succeed, since rank 1 never makes it.
+        started = [[g.iallreduce(data[g.rank]) for _ in range(4 - g.rank)] for g in groups]
+        started[0][0].wait()
+        assert data[0][0] >= 2 and started[0][-1].cancel()
+        for own, calls in zip(data, started, strict=True):
+            assert type(error_of(calls[-1].wait)) is not ferrule.Mismatch
+            own[:] = bytes(len(own))
+        time.sleep(0.2)
+        assert not any(own.strip(b"\0") for own in data)
