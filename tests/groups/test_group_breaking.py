@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ferrule
-from ferrule._connect.groups import linking
+from ferrule._connect.groups import linking, mesh
 from ferrule._progress.sends import start_reserved_send
 from ferrule._protocol import group_messages
 from ferrule._protocol.schedules import Flow, Kind
@@ -341,3 +341,15 @@ def test_a_tree_may_not_make_a_member_allocate_more_than_a_message():
     with threads(2, max_message_size=17 << 20) as groups:
         for error in errors(groups, member):
             assert type(error) is ferrule.Mismatch and "over max_message_size" in str(error)
+
+
+def test_answers_do_not_pile_up_for_a_member_that_asks_and_never_reads(monkeypatch):
+    told, tell = [], mesh.tell
+    monkeypatch.setattr(mesh, "tell", lambda *what: told.append(tell(*what)) or told[-1])
+    with threads(2, max_buffered=1 << 16) as groups:
+        deaf = groups[1]._mesh
+        deaf.ended[0] = "is ignored"
+        for message in [group_messages.Ask()] * 3000 + [group_messages.Answer(7)]:
+            tell(deaf.channels[0], message)
+        eventually(lambda: groups[0]._mesh.answers)
+        assert sum(not answer.finished for answer in told) == 1

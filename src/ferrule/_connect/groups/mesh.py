@@ -63,6 +63,7 @@ class Mesh:
         self.answers: dict[int, int] = {}
         self.transfers: set[Operation[Any]] = set()  # between two members; any thread changes it
         self._receives: dict[int, Operation[bytearray]] = {}
+        self._answering: dict[int, Operation[Any]] = {}
         self._dead: list[int] = []
         self._reported: set[int] = set()  # to the others, as lost
         self._has_fault = False
@@ -118,7 +119,9 @@ class Mesh:
             self._break(message._replace(text=quoted(message.text), lost=lost, late=late))
             self.give_up(lost, "was lost")
         elif isinstance(message, Ask):
-            tell(self.channels[rank], Answer(self.runner.entered))
+            # Answers must not pile up for a member that asks and never reads.
+            if rank not in self._answering or self._answering[rank].finished:
+                self._answering[rank] = tell(self.channels[rank], Answer(self.runner.entered))
         elif isinstance(message, Answer):
             self.answers[rank] = message.entered
         elif isinstance(message, Agreement):

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from ferrule._base.address import Address, parse_destination
 from ferrule._base.errors import ProtocolError
-from ferrule._base.operation import Operation
+from ferrule._base.operation import Operation, finished
 from ferrule._progress.channel import Channel
 from ferrule._progress.receives import start_reserved_receive
 from ferrule._progress.sends import start_reserved_send
@@ -17,10 +17,11 @@ from ferrule._runtime.tasks import Job, Pause, outcome
 T = TypeVar("T")
 
 
-def tell(channel: Channel, message: tuple[Any, ...]) -> None:
+def tell(channel: Channel, message: tuple[Any, ...]) -> Operation[Any]:
     """A connection that has ended shows that to its reader."""
     with contextlib.suppress(OSError):
-        start_reserved_send(channel, pack(message), CONTROL)
+        return start_reserved_send(channel, pack(message), CONTROL)
+    return finished()
 
 
 async def hear(channel: Channel, *kinds: type[M]) -> M:
