@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import ferrule
 from ferrule.torch import _finishing
+from ferrule.torch._crowding import Crowding
 from ferrule.torch._errors import Mismatch, translated
 
 _first_future = threading.RLock()
@@ -21,9 +22,14 @@ class Work(dist.Work):
 
     _future: "torch.futures.Future[Any] | None" = None
 
-    def __init__(self, operations: Sequence[ferrule.Operation[Any]], tensors: list[Any]) -> None:
+    def __init__(
+        self,
+        operations: Sequence[ferrule.Operation[Any]],
+        tensors: list[Any],
+        crowding: Crowding | None = None,
+    ) -> None:
         super().__init__()
-        self._operations, self._tensors = operations, tensors
+        self._operations, self._tensors, self._crowding = operations, tensors, crowding
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """A timeout of zero is PyTorch's word for none."""
@@ -67,6 +73,8 @@ class Work(dist.Work):
         return self._tensors
 
     def get_future(self) -> "torch.futures.Future[Any]":
+        if self._crowding and self._operations and all(each.is_cpu for each in self._tensors):
+            self._crowding.attend(self._operations[-1])
         with _first_future:
             if self._future is not None:
                 return self._future
