@@ -138,8 +138,9 @@ def test_after_a_shrink_ddp_divides_by_the_new_size(rank, folder, options):
     ddp = DistributedDataParallel(make_model(), bucket_cap_mb=1e-4, **options)
     check_steps(ddp)
     die_when_all_are_ready(rank, folder, [1])
-    with pytest.raises(RuntimeError, match="GroupBroken"):
+    with pytest.raises(RuntimeError) as caught:
         loss_of(ddp, rank).backward()
+    assert "GroupBroken" in repr(caught.value)  # whether or not it came through a future
     assert ferrule.torch.shrink(ddp) == [0, 2]
     assert (dist.get_rank(), dist.get_world_size()) == (rank // 2, 2)
     check_steps(ddp)
