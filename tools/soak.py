@@ -52,6 +52,7 @@ def way_to(index):
     if not GUEST:
         return address, OPTIONS
     options = {**OPTIONS, "transports": ["rdma"], "secret": index == 2 and OPTIONS["secret"]}
+    options["handshake_timeout"] = 30  # after a cut, the kernel can take minutes to repeat a step
     return f"rdma://{address}" if index in (0, 3) else address, options
 
 

@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import time
 from pathlib import Path
 
 import pytest
 
 import ferrule
 from tests.contract.remote import Remote
-from tests.rdma.guest.support import PROVIDER, SCRATCH, A, B, eventually, netem
+from tests.rdma.guest.support import PATIENCE, PROVIDER, SCRATCH, A, B, eventually, netem
 
 __test__ = PROVIDER == "rxe"  # which has memory windows
 KiB, MiB = 1 << 10, 1 << 20
@@ -98,12 +99,14 @@ def make_buffers(sides, size, *, registered):
 
 
 def await_rails(sides):
+    def reasons_for_none(connections):
+        return [each.stats()["slow_path"] for each in connections if not each.stats()["adapters"]]
+
     for side in sides:
-        eventually(
-            lambda side=side: side.call(
-                lambda connections: all(each.stats()["adapters"] for each in connections)
-            )
-        )
+        deadline = time.monotonic() + PATIENCE
+        while reasons := side.call(reasons_for_none):
+            assert time.monotonic() < deadline, reasons
+            time.sleep(0.1)
 
 
 def count(sides, first, second, delay=0):

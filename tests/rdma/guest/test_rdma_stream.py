@@ -78,6 +78,7 @@ def get_whole(owner, reader, size):
     assert into == memory
 
 
+@pytest.mark.provider("rxe")  # Soft-iWARP's TCP learns a queue's length by overrunning it
 @pytest.mark.parametrize("move", [transfer, get_whole])
 def test_large_read_does_not_overrun_a_short_queue_on_its_way(move):
     with pair() as (client, server), netem("delay 100ms limit 250", "veth0"):

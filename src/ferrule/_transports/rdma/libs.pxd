@@ -42,6 +42,7 @@ cdef extern from "<infiniband/verbs.h>" nogil:
         int async_fd
         int num_comp_vectors
     struct ibv_device_attr:
+        uint32_t vendor_id
         unsigned int device_cap_flags
         int max_qp
         int max_qp_wr

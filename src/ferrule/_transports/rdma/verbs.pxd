@@ -8,6 +8,7 @@ cdef class Device:
     cdef libs.ibv_context* context
     cdef int pid
     cdef object __weakref__
+    cdef libs.ibv_cq* filler
     cdef int next_vector
     cdef Py_ssize_t probed_limit
     cdef bint waives_limit

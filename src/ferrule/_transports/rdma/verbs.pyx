@@ -28,6 +28,7 @@ SEND = libs.IBV_WR_SEND
 READ = libs.IBV_WR_RDMA_READ
 WRITE = libs.IBV_WR_RDMA_WRITE
 
+cdef uint32_t SOFT_IWARP = 0x626D74
 cdef Py_ssize_t UNLIMITED = 1LL << 62
 cdef Py_ssize_t registered = 0
 
@@ -93,6 +94,10 @@ cdef class Device:
         if code := libs.ibv_query_device(self.context, &attr):
             fail("ibv_query_device", code)
         self.iwarp = self.context.device.transport_type == libs.IBV_TRANSPORT_IWARP
+        if attr.vendor_id == SOFT_IWARP:
+            # Its library takes the mapping offset 0x90000 for an error, and so cannot make the
+            # queue that happens to get it. This one lies across that offset.
+            self.filler = libs.ibv_create_cq(self.context, 1 << 15, NULL, NULL, 0)
         self.has_xrc = attr.device_cap_flags & libs.IBV_DEVICE_XRC != 0
         self.max_queue_pairs = attr.max_qp
         self.max_queue_depth = attr.max_qp_wr
@@ -103,6 +108,8 @@ cdef class Device:
 
     def __dealloc__(self):
         if self.context and self.ours():
+            if self.filler:
+                libs.ibv_destroy_cq(self.filler)
             libs.ibv_close_device(self.context)
 
     cdef bint ours(self) noexcept:
