@@ -26,6 +26,11 @@ DIRECTIVES = {
     "freethreading_compatible": True,
 }
 OPTIMIZED = ["-O2", "-g1", "-fno-plt"]
+# A function that this libc lacks would otherwise be missed only at import. And sums are to round
+# alike on every processor.
+ALWAYS = ["-fwrapv", "-Werror=implicit-function-declaration", "-ffp-contract=off"]
+LIBC = ["dl", "m", "pthread"]  # older glibc keeps these apart
+VECTORIZED = HEADERS / "reductions.pyx"
 CFLAGS = shlex.split(os.environ.get("CFLAGS", ""))
 
 
@@ -45,14 +50,17 @@ def wants_rdma() -> bool:
 
 
 def extension(path: Path) -> Extension:
+    optimized = [*OPTIMIZED, "-O3"] if path == VECTORIZED else OPTIMIZED
+    if any(flag.startswith("-O") for flag in CFLAGS):
+        optimized = []
     return Extension(
         ".".join(path.relative_to(SOURCE).with_suffix("").parts),
         [str(path)],
         include_dirs=[str(HEADERS)],
         depends=[str(header) for header in HEADERS.glob("*.h")],
         define_macros=[("_GNU_SOURCE", "1")],
-        libraries=["rdmacm", "ibverbs"] if RDMA in path.parents else [],
-        extra_compile_args=[] if any(flag.startswith("-O") for flag in CFLAGS) else OPTIMIZED,
+        libraries=LIBC + (["rdmacm", "ibverbs"] if RDMA in path.parents else []),
+        extra_compile_args=ALWAYS + optimized,
     )
 
 

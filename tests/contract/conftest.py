@@ -6,7 +6,7 @@ share those out, so that each test runs on both devices and on both routes, but 
 """
 
 import collections
-import importlib
+import importlib.util
 import os
 import zlib
 from typing import NamedTuple
@@ -17,6 +17,8 @@ from tests.contract.fronts import open_front, outcome
 from tests.contract.remote import PATIENCE, Remote
 
 GUEST = os.environ.get("RDMA_VM_A")
+# It is too slow for the guest, and a wheel is tested without it.
+WITH_TORCH = not GUEST and importlib.util.find_spec("torch") is not None
 FRONTS = ("blocking", "asyncio", "uvloop")
 
 
@@ -174,7 +176,7 @@ def mirror(connection, remote):
     remote.result()
 
 
-@pytest.fixture(params=["array"] if GUEST else ["array", "tensor"])
+@pytest.fixture(params=["array", "tensor"] if WITH_TORCH else ["array"])
 def make(request):
     """Makes a NumPy array or a PyTorch tensor from a shape, a dtype's name and a seed."""
     return getattr(importlib.import_module("tests.contract.values"), request.param)
