@@ -104,6 +104,7 @@ def test_a_member_may_fork_and_exit_while_its_calls_are_under_way(transport, wai
         my.started[0].wait()
         if (child := os.fork()) == 0:
             refused = all("forked" in str(error_of(call.wait)) for call in my.started[-2:])
+            refused &= "forked" in str(error_of(ferrule.wait, my.started[-2:-1]))
             my.started[-2].cancel()
             my.started.clear()
             sys.exit(0 if refused else 1)

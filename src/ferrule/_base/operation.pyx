@@ -82,6 +82,9 @@ cdef class Operation:
     def drop(self):
         """The application has let go of it."""
 
+    def check_not_forked(self):
+        """Raises if it would never end, because what carries it out stayed in the parent."""
+
     def patience(self, limit):
         """How long to wait, given the caller's timeout. A poll must find what is already there."""
         return limit

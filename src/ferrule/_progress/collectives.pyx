@@ -164,6 +164,9 @@ cdef class Collective(Operation):
     def describe(self):
         return f"in call {self.entry.number} of the group"
 
+    def check_not_forked(self):
+        self.runner.check_not_forked()
+
     def supply(self, Kind kind, data, int root, int purpose):
         """For one that was reserved."""
         cdef Operands operands = self.runner.operands_for(kind, data, None, None, root)

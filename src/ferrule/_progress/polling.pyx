@@ -86,6 +86,8 @@ cdef Waiting waiting_for(Operation operation, double limit):
         channel.check_not_forked()
         waiting.only_channel, wait.channel_count, wait.spin = <void*>channel, 1, channel.spin
         wait.until = (<ChannelOperation>operation).ticket
+    elif not operation.is_finished():
+        operation.check_not_forked()
     return waiting
 
 
@@ -108,6 +110,8 @@ cdef Waiting waiting_for_any(list operations, double limit):
             channel.check_not_forked()
             if count <= FEW or not load_acquire(&channel.in_background):
                 channels[channel] = None
+        elif not (<Operation>operation).is_finished():
+            operation.check_not_forked()
     for channel in channels:
         wait.channels[wait.channel_count] = <void*>channel
         wait.channel_count += 1
