@@ -26,7 +26,6 @@ from ferrule.torch._arguments import (
     reduction_of,
     rows_of,
 )
-from ferrule.torch._crowding import Crowding
 from ferrule.torch._errors import translated
 from ferrule.torch._work import Receive, Transfer, Work
 
@@ -57,7 +56,6 @@ class ProcessGroup(dist.ProcessGroup):
         self.group, self.settings, self.timeout = group, settings, timeout.total_seconds()
         self._store, self._name, self._description, self._calls = store, "", "", 0
         self.survivors = group  # a later group, if a shrink has failed halfway
-        self._crowding = Crowding(group)
         self._kept: deque[Work] = deque(maxlen=256)
 
     # Collectives
@@ -205,7 +203,7 @@ class ProcessGroup(dist.ProcessGroup):
             pass
         except OSError as error:
             raise translated(error) from None
-        return Work(started, results, self._crowding)
+        return Work(started, results)
 
     def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Work:
         """It is never asynchronous: a later call must not come between its steps."""

@@ -11,7 +11,6 @@ import torch.distributed as dist
 
 import ferrule
 from ferrule.torch import _finishing
-from ferrule.torch._crowding import Crowding
 from ferrule.torch._errors import Mismatch, translated
 
 _first_future = threading.RLock()
@@ -22,14 +21,9 @@ class Work(dist.Work):
 
     _future: "torch.futures.Future[Any] | None" = None
 
-    def __init__(
-        self,
-        operations: Sequence[ferrule.Operation[Any]],
-        tensors: list[Any],
-        crowding: Crowding | None = None,
-    ) -> None:
+    def __init__(self, operations: Sequence[ferrule.Operation[Any]], tensors: list[Any]) -> None:
         super().__init__()
-        self._operations, self._tensors, self._crowding = operations, tensors, crowding
+        self._operations, self._tensors = operations, tensors
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """A timeout of zero is PyTorch's word for none."""
@@ -73,8 +67,6 @@ class Work(dist.Work):
         return self._tensors
 
     def get_future(self) -> "torch.futures.Future[Any]":
-        if self._crowding and self._operations and all(each.is_cpu for each in self._tensors):
-            self._crowding.attend(self._operations[-1])
         with _first_future:
             if self._future is not None:
                 return self._future

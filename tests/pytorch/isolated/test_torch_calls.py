@@ -1,9 +1,7 @@
 """Collectives and point to point. PyTorch's own suite has the ordinary cases."""
 
-import os
 import threading
 from datetime import timedelta
-from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import ferrule
-from tests.pytorch.ranks import join, on_ranks, signal_to, total_of, wait_for
+from tests.pytorch.ranks import on_ranks, signal_to, total_of, wait_for
 
 Op = dist.ReduceOp
 
@@ -239,21 +237,6 @@ def test_an_asynchronous_call_returns_before_the_others_come(rank, folder):
     for work, future, tensor in zip(works, futures, tensors, strict=True):
         assert work.wait() and future.value()[0] is tensor
         assert work.is_completed() and work.exception() is None and (tensor == 3).all()
-
-
-@pytest.mark.parametrize(("cores", "expected"), [(2, 1), (4, 0)])
-@on_ranks(2, init=False)
-def test_only_without_a_spare_core_does_a_future_wait_and_then_once(rank, folder, cores, expected):
-    os.cpu_count = lambda: cores
-    join(rank, 2, f"file://{folder}/store")
-    kind = type(dist.group.WORLD.group.ibarrier())
-    if rank == 1:
-        wait_for(folder, "started")
-    with mock.patch.object(kind, "wait", autospec=True, side_effect=kind.wait) as wait:
-        futures = [dist.all_reduce(torch.ones(1), async_op=True).get_future() for _ in range(5)]
-    assert rank or wait.call_count == expected
-    signal_to(folder, "started")
-    assert [future.wait()[0] for future in futures] == [2] * 5
 
 
 @on_ranks(2)

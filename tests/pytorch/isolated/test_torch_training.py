@@ -1,6 +1,5 @@
 """PyTorch's kinds of parallelism reach what one process computes alone."""
 
-import os
 import warnings
 
 import pytest
@@ -28,18 +27,15 @@ from tests.pytorch.models import (
     train,
     trained_alone,
 )
-from tests.pytorch.ranks import join, on_ranks
+from tests.pytorch.ranks import on_ranks
 
 
 def whole(model):
     return {name: value.full_tensor() for name, value in model.state_dict().items()}
 
 
-@pytest.mark.parametrize("cores", [1, 64], ids=["crowded", "overlapping"])
-@on_ranks(init=False)
-def test_ddp(rank, folder, cores):
-    os.cpu_count = lambda: cores
-    join(rank, 3, f"file://{folder}/store")
+@on_ranks()
+def test_ddp(rank):
     for options in (
         {},
         {"find_unused_parameters": True},
@@ -53,10 +49,8 @@ def test_ddp(rank, folder, cores):
         assert_close(model.state_dict(), trained_alone())
 
 
-@on_ranks(init=False)
-def test_ddp_with_hooks(rank, folder):
-    os.cpu_count = lambda: 64  # so that the callbacks run on other threads
-    join(rank, 3, f"file://{folder}/store")
+@on_ranks()
+def test_ddp_with_hooks(rank):
     ddp = DistributedDataParallel(make_model())
     ddp.register_comm_hook(None, default_hooks.fp16_compress_hook)
     loss_of(ddp, rank).backward()
