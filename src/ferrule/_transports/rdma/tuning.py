@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from ferrule._base.options import RESOLVE_TIMEOUT, Options
 
-# 4.096 µs times two to this power, so a lost packet is sent again after 1.07 s. Eight tries then
-# bridge an outage of about the default peer_timeout.
+# 4.096 µs times two to this power, so a lost packet is sent again after 1.07 s. Less would give
+# up on an outage sooner, since there are only eight tries.
 ACK_TIMEOUT = 18
 ROUTE_TRIES = 3
 # The kernel misses an ARP reply that comes very soon, until the timeout. So the first are short.
