@@ -61,9 +61,11 @@ class Relay:
 
 
 def accept_and_drop(listener):
+    """A waiting `accept` would put its answer in the hello's record, and so hide a step."""
     with contextlib.suppress(ferrule.Closed):
         while True:
-            listener.accept().abort()
+            with contextlib.suppress(ferrule.PeerLost):
+                listener.next_request().accept().abort()
 
 
 def sockets():
@@ -84,7 +86,7 @@ def length_of(side, transport):
     with ferrule.listen(kit.LOOPBACK, **options) as listener:
         relay = Relay(listener.address, side, 1 << 20)
         dialing = background(ferrule.connect, relay.address, **options)
-        server = listener.accept(timeout=PATIENCE)
+        server = listener.next_request(timeout=PATIENCE).accept()
         client, length = dialing.result(PATIENCE), relay.passed
     client.abort()
     server.abort()

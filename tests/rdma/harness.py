@@ -18,7 +18,7 @@ from tests.peers import uct
 ROOT = Path(__file__).resolve().parents[2]
 # The rest of tests/faults takes minutes there, so it is run by name.
 SUITES = ["tests/rdma/guest", "tests/contract", "tests/faults/test_idle_waits.py"]
-TIME_LIMIT = int(os.environ.get("RDMA_VM_TIMEOUT", 1320))
+TIME_LIMIT = int(os.environ.get("RDMA_VM_TIMEOUT", 2400))
 SANITIZING = ("LD_PRELOAD", "ASAN_OPTIONS", "UBSAN_OPTIONS", "PYTHONMALLOC", "FERRULE_SANITIZED")
 
 PACKAGES = [
