@@ -1,14 +1,16 @@
 """What needs no device: checking arguments, and saying why RDMA cannot be had."""
 
+import errno
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import ferrule
 from ferrule._base.options import Options
 from ferrule._transports import rdma
-from ferrule._transports.rdma import sysfs
+from ferrule._transports.rdma import passing, sysfs
 from ferrule.compat import libfabric, ucx, verbs
 
 DEMANDED = Options(transports=("rdma",))
@@ -124,3 +126,17 @@ def test_too_much_private_data_is_refused_before_anything_else(devices, module, 
 def test_bad_option_is_named(devices, module, options, error):
     with pytest.raises(error, match=next(iter(options))):
         module.listen("127.0.0.1:0", **options)
+
+
+def test_tcp_connection_opens_although_no_descriptor_is_left_to_look_for_adapters(monkeypatch):
+    def exhausted():
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(rdma, "obstacle", lambda options: "there is none")
+    monkeypatch.setattr(passing, "_warned", False)
+    monkeypatch.setattr(sysfs, "names", exhausted)
+    with ferrule.listen("127.0.0.1:0") as listener, ThreadPoolExecutor() as pool:
+        accepting = pool.submit(listener.accept, timeout=60)
+        with ferrule.connect(listener.address, transports=["rdma", "tcp"]) as client:
+            assert client.stats()["passed_over"] == {"rdma": "there is none"}
+            accepting.result().close()

@@ -8,7 +8,7 @@ _warned = False
 
 def note_passed_over(peer: object, reason: str) -> None:
     global _warned
-    if not _warned and not all(map(sysfs.is_software, sysfs.names())):
+    if not _warned and _has_adapter():
         _warned = True
         log.warning(
             "%s: using TCP, although this host has an RDMA adapter: %s. "
@@ -16,3 +16,10 @@ def note_passed_over(peer: object, reason: str) -> None:
             peer,
             reason,
         )
+
+
+def _has_adapter() -> bool:
+    try:
+        return not all(map(sysfs.is_software, sysfs.names()))
+    except OSError:  # a shortage of descriptors, which must not cost the connection
+        return False
