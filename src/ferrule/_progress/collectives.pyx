@@ -27,6 +27,7 @@ from ferrule._base.native cimport (
     add_atomically, compare_and_swap, exchange, load_acquire, monotonic, store_release,
 )
 from ferrule._base.operation cimport Operation
+from ferrule._base.stages cimport sem_init, sem_post, sem_t, sem_wait
 from ferrule._base.threads cimport Gil, Mutex, lock, take_gil, unlock
 from ferrule._progress cimport waiting
 from ferrule._progress.channel cimport Channel
@@ -49,13 +50,6 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_join(pthread_t thread, void** result)
     int pthread_setname_np(pthread_t thread, const char* name)
     int pthread_sigmask(int how, sigset_t* new, sigset_t* old)
-
-cdef extern from "<semaphore.h>" nogil:
-    ctypedef struct sem_t:
-        pass
-    int sem_init(sem_t* semaphore, int shared, unsigned value)
-    int sem_post(sem_t* semaphore)
-    int sem_wait(sem_t* semaphore)
 
 cdef double SIGNAL_INTERVAL = 0.05
 cdef uint64_t NEVER = <uint64_t>-1
